@@ -1,0 +1,1 @@
+"""One module an engine: the layouts it takes, and its command line."""

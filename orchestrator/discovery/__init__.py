@@ -1,0 +1,1 @@
+"""The world read into values: model configs, devices, clusters and saved files."""

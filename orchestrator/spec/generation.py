@@ -1,0 +1,73 @@
+"""What goes into the built-in engine and what comes out, in token ids."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens, with vLLM's meanings.
+
+    `top_k=0` keeps every token. `logprobs` is how many alternatives to report beside the chosen
+    token, from the model's own distribution, before penalties and temperature. With a `seed`, a
+    token's draw depends on the seed and its position alone, whatever the batch or the layout.
+    """
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: tuple[int, ...]
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Token:
+    """`top_logprobs` pairs token ids with log-probabilities, likeliest first."""
+
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    """A request's new tokens from one step. A stop token is included.
+
+    `cached_tokens` and `queue_s` describe the request's first admission to the batch.
+    """
+
+    request_id: str
+    tokens: tuple[Token, ...]
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    queue_s: float
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Load now, and counts since the engine started. Either engine reports these."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

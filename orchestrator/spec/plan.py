@@ -1,0 +1,82 @@
+"""A plan: the layouts that work, best first, with their settings, predictions and reasons."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from orchestrator.spec.devices import DevicePool
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import ModelShape
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.workload import Workload
+
+
+@dataclass(frozen=True)
+class EngineChoice:
+    """`arguments` are the user's own, from after `--`."""
+
+    name: str
+    version: str
+    arguments: tuple[str, ...] = ()
+    maxtext_checkpoint: str | None = None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the fullest device; `kv_tokens` is per replica."""
+
+    weights_bytes: int
+    kv_bytes: int
+    kv_tokens: int
+    kv_copies: float
+    state_bytes: int = 0
+    workspace_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Means. `decode_step_ms` is one step of the full batch with no prefill mixed in."""
+
+    ttft_ms: float
+    tpot_ms: float
+    decode_step_ms: float
+    output_tok_s: float
+
+
+@dataclass(frozen=True)
+class Process:
+    """A program to run on one of a replica's hosts."""
+
+    host: int
+    command: tuple[str, ...]
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    layout: Layout
+    memory: Memory
+    predicted: Prediction
+    settings: Settings
+    processes: tuple[Process, ...] = ()
+    why: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rejection:
+    layout: Layout
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: ModelShape
+    engine: EngineChoice
+    devices: DevicePool
+    workload: Workload
+    candidates: tuple[Candidate, ...]
+    rejected: tuple[Rejection, ...] = ()
+
+    @property
+    def best(self) -> Candidate:
+        return self.candidates[0]

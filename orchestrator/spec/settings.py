@@ -1,0 +1,24 @@
+"""What an engine is told beside the layout, under vLLM's names."""
+
+from dataclasses import dataclass
+
+from orchestrator.spec.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Sequence and token limits are per attention group; bytes are per device.
+
+    `block_size` counts the tokens that one rank stores, so a logical block has `dcp` times as many.
+    """
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    dtype: DType
+    weights_dtype: DType
+    kv_dtype: DType
+    block_size: int = 16
+    memory_utilization: float = 0.92
+    kv_cache_bytes: int | None = None
+    speculative_tokens: int = 0

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import components
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    return components.reference_data()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return components.checkpoint(components.SMOLLM)
