@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.layout import Layout
@@ -34,12 +35,25 @@ class Memory:
 
 @dataclass(frozen=True)
 class Prediction:
-    """Means. `decode_step_ms` is one step of the full batch with no prefill mixed in."""
+    """Means. `decode_step_ms` is one step of the full batch with no prefill mixed in.
+
+    `queue_ms` is the part of TTFT spent waiting for what `limit` names. `running` and `waiting`
+    count requests over all replicas. An `overloaded` deployment's queue grows without end.
+    The ranges should hold four measurements in five; `unmeasured` names what widens them.
+    """
 
     ttft_ms: float
     tpot_ms: float
     decode_step_ms: float
     output_tok_s: float
+    queue_ms: float = 0.0
+    running: float = 0.0
+    waiting: float = 0.0
+    limit: Literal["max_num_seqs", "kv", "prefill"] | None = None
+    overloaded: bool = False
+    ttft_range_ms: tuple[float, float] = (0.0, 0.0)
+    tpot_range_ms: tuple[float, float] = (0.0, 0.0)
+    unmeasured: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
