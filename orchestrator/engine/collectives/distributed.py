@@ -1,0 +1,78 @@
+"""Collectives through torch.distributed, for groups that span hosts."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from orchestrator.engine.collectives.group import CollectiveError, Group, Sizes
+
+
+class GlooGroup(Group):
+    """Owns its backend, so torch's global process group stays untouched."""
+
+    transport = "gloo"
+
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        index: int,
+        store: distributed.Store,
+        address: str,
+        timeout_s: float,
+    ) -> None:
+        super().__init__(ranks, index)
+        gloo: Any = distributed.ProcessGroupGloo
+        # The public constructor listens on whatever address the host's name resolves to.
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeout_s)
+        options._threads = 1
+        self._backend = gloo(store, index, self.size, options)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self._run(self._backend.allreduce, [x])
+        return x
+
+    def all_gather(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
+        shapes = [_resized(x, dim, size) for size in self._gathered_sizes(x, dim, sizes)]
+        return torch.cat(self._exchange([x] * self.size, shapes), dim)
+
+    def all_to_all(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
+        parts = x.split_with_sizes(list(self._scattered_sizes(x, dim, sizes)), dim)
+        return torch.stack(self._exchange(parts, [parts[self.index].shape] * self.size))
+
+    def close(self) -> None:
+        self._backend = None
+
+    def _exchange(self, parts: Sequence[Tensor], shapes: Sequence[torch.Size]) -> list[Tensor]:
+        """Send part `i` to member `i`, and receive `shapes[i]` from it.
+
+        Unlike gloo's ring gather this takes one hop and uneven parts. Bytes suit every type.
+        """
+        sent = torch.cat([part.reshape(-1) for part in parts])
+        counts = [shape.numel() for shape in shapes]
+        received = sent.new_empty(sum(counts))
+        self._run(
+            self._backend.alltoall_base,
+            received.view(torch.uint8),
+            sent.view(torch.uint8),
+            [count * sent.itemsize for count in counts],
+            [part.nbytes for part in parts],
+        )
+        pieces = received.split_with_sizes(counts)
+        return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def _run(self, collective: Callable[..., distributed.Work], *args: object) -> None:
+        try:
+            collective(*args).wait()
+        except RuntimeError as error:
+            raise CollectiveError(f"One of ranks {self.ranks} died or stalled: {error}") from error
+
+
+def _resized(x: Tensor, dim: int, size: int) -> torch.Size:
+    shape = list(x.shape)
+    shape[dim] = size
+    return torch.Size(shape)
