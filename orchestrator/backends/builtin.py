@@ -1,0 +1,89 @@
+"""The built-in engine: which models, layouts and settings it takes."""
+
+from orchestrator.spec.dtypes import DType
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import (
+    Attention,
+    Experts,
+    GatedDeltaNet,
+    GroupedAttention,
+    LatentAttention,
+    ModelShape,
+)
+from orchestrator.spec.settings import Settings
+
+MODEL_TYPES = (
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm_moe_dsa",
+    "granitemoe",
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
+WEIGHTS_DTYPES: tuple[DType, ...] = ("float32", "bf16", "fp16")
+KV_DTYPES: tuple[DType, ...] = ("float32", "bf16", "fp16")
+
+
+def refusal(model: ModelShape, layout: Layout, settings: Settings) -> str | None:
+    """Why the engine cannot start this way, memory aside."""
+    return (
+        model_refusal(model) or layout_refusal(model, layout) or settings_refusal(model, settings)
+    )
+
+
+def model_refusal(model: ModelShape) -> str | None:
+    """Why no layout of this model runs."""
+    mixers = [layer.mixer for layer in model.layers]
+    if any(isinstance(mixer, GroupedAttention) and mixer.window for mixer in mixers):
+        return "the built-in engine has no sliding-window attention; use --engine vllm"
+    if model.model_type not in MODEL_TYPES:
+        return (
+            f"the built-in engine does not run {model.architecture} ({model.model_type}); "
+            f"it runs {', '.join(MODEL_TYPES)}. Use one of those, or --engine vllm"
+        )
+    if model.quantization:
+        return (
+            f"the built-in engine does not read {model.quantization.method} checkpoints; "
+            "use an unquantized one, or --engine vllm"
+        )
+    return None
+
+
+def layout_refusal(model: ModelShape, layout: Layout) -> str | None:
+    if rule := layout.broken_rule():
+        return rule
+    if layout.pp > 1:
+        return f"the built-in engine has no pipeline stages, so pp={layout.pp} must be 1"
+    for mixer in dict.fromkeys(layer.mixer for layer in model.layers):
+        if isinstance(mixer, Attention) and layout.tp > mixer.query_heads:
+            return f"tp={layout.tp} exceeds the {mixer.query_heads} query heads"
+        if isinstance(mixer, GatedDeltaNet) and layout.tp > mixer.value_heads:
+            return f"tp={layout.tp} exceeds the {mixer.value_heads} GDN value heads"
+    feed_forwards = (layer.feed_forward for layer in model.layers)
+    experts = next((part for part in feed_forwards if isinstance(part, Experts)), None)
+    if experts is None and layout.ep > 1:
+        return f"ep={layout.ep} needs a model with experts"
+    if experts is None and layout.dp > 1:
+        return f"dp={layout.dp} shares experts, and this model has none; use replicas={layout.dp}"
+    if experts and layout.ep > experts.count:
+        return f"ep={layout.ep} exceeds the {experts.count} experts"
+    return None
+
+
+def settings_refusal(model: ModelShape, settings: Settings) -> str | None:
+    for option, dtype, known in (
+        ("--weights-dtype", settings.weights_dtype, WEIGHTS_DTYPES),
+        ("--kv-dtype", settings.kv_dtype, KV_DTYPES),
+    ):
+        if dtype not in known:
+            return f"the built-in engine takes {option} {', '.join(known)}, not {dtype}"
+    if settings.speculative_tokens and not (
+        model.mtp_layers and isinstance(model.mtp_layers[0].mixer, LatentAttention)
+    ):
+        return (
+            "the built-in engine speculates only for MLA models with an MTP layer; "
+            "leave out --speculative-tokens"
+        )
+    return None
