@@ -8,6 +8,8 @@ DeviceKind = Literal["gpu", "tpu", "cpu"]
 
 @dataclass(frozen=True)
 class DeviceType:
+    """`memory_bytes` is what an engine sees. `generation` is like `sm90`, `gfx942` or `v6e`."""
+
     name: str
     kind: DeviceKind
     memory_bytes: int
@@ -16,17 +18,27 @@ class DeviceType:
     link_bytes_s: float
     fp8_flops: float | None = None
     devices_per_chip: int = 1
+    fp4_flops: float | None = None
+    generation: str | None = None
 
 
 @dataclass(frozen=True)
 class DevicePool:
-    """Equal hosts with devices of one type. `domain_size` devices share the fast link."""
+    """Equal hosts with devices of one type. `domain_size` devices share the fast link.
+
+    `network_bytes_s` is a device's bandwidth to other link domains: by default 400 Gb/s.
+    """
 
     device: DeviceType
     hosts: int
     per_host: int
     domain_size: int
+    network_bytes_s: float = 50e9
 
     @property
     def count(self) -> int:
         return self.hosts * self.per_host
+
+    def __str__(self) -> str:
+        hosts = f"{self.hosts}x" if self.hosts > 1 else ""
+        return f"{hosts}{self.per_host}x{self.device.name}"

@@ -1,8 +1,14 @@
 """The shape of a model: all that decides its memory, its speed and its legal layouts."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from orchestrator.spec.dtypes import DType
+
+# The groups of a layer's matrices that a checkpoint quantizes, or leaves alone, together.
+Part = Literal["mixer", "mlp", "shared", "experts"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,20 @@ class Indexer:
 
 
 @dataclass(frozen=True)
+class Compression:
+    """Attention over the last `window` tokens and one summary for every `ratio` before them.
+
+    With a `ratio` of 0 there are no summaries. Heads read the cached vector itself, and their
+    outputs pass through `output_groups` bottlenecks of `output_rank`.
+    """
+
+    ratio: int
+    window: int
+    output_rank: int
+    output_groups: int
+
+
+@dataclass(frozen=True)
 class LatentAttention:
     """MLA. With `top_k` it is sparse; without an `indexer` it reuses an earlier selection."""
 
@@ -37,6 +57,8 @@ class LatentAttention:
     value_dim: int
     top_k: int | None = None
     indexer: Indexer | None = None
+    output_gate: bool = False
+    compression: Compression | None = None
 
     @property
     def kv_heads(self) -> int:
@@ -45,11 +67,14 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class GatedDeltaNet:
+    """Also Kimi's KDA. Without a `state_dtype` the state has the activations' type."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     conv_width: int
+    state_dtype: DType | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +84,7 @@ class Mamba2:
     groups: int
     state_dim: int
     conv_width: int
+    state_dtype: DType | None = None
 
 
 @dataclass(frozen=True)
@@ -69,16 +95,22 @@ class DenseMlp:
 
 @dataclass(frozen=True)
 class Experts:
-    """`active` of `count` routed experts a token, beside shared ones of `shared_width` in all."""
+    """`active` of `count` routed experts a token, beside shared ones of `shared_width` in all.
+
+    With a `latent_size`, routed experts work in a projection of the hidden state to that size.
+    """
 
     count: int
     active: int
     width: int
     shared_width: int = 0
     gated: bool = True
+    latent_size: int | None = None
+    biases: bool = False
 
 
 Attention = GroupedAttention | LatentAttention
+Recurrence = GatedDeltaNet | Mamba2
 Mixer = GroupedAttention | LatentAttention | GatedDeltaNet | Mamba2
 FeedForward = DenseMlp | Experts
 
@@ -89,19 +121,30 @@ class Layer:
 
     mixer: Mixer | None
     feed_forward: FeedForward | None
+    unquantized: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """How the checkpoint stores its quantized weights. `block` is the side of a scale's tile."""
+    """How the checkpoint stores its quantized weights.
+
+    One scale covers a square tile of side `block`, or `group` weights of a row, or a whole row.
+    `experts_dtype` is set where routed experts differ, and `kv_dtype` where the checkpoint asks
+    for a quantized cache.
+    """
 
     method: str
     dtype: DType
     block: int | None = None
+    group: int | None = None
+    experts_dtype: DType | None = None
+    kv_dtype: DType | None = None
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """`dtype` is that of the unquantized weights. `remote_code` says that it ships Python files."""
+
     name: str
     architecture: str
     model_type: str
@@ -114,3 +157,36 @@ class ModelShape:
     tied_embeddings: bool = False
     quantization: Quantization | None = None
     warnings: tuple[str, ...] = ()
+    encoder_parameters: int = 0
+    remote_code: bool = False
+
+    @cached_property
+    def layer_counts(self) -> tuple[tuple[Layer, int], ...]:
+        """Each kind of layer with how often it occurs, MTP layers aside."""
+        return tuple(Counter(self.layers).items())
+
+    @cached_property
+    def attentions(self) -> tuple[Attention, ...]:
+        """The kinds of mixer that keep a KV cache."""
+        mixers = dict.fromkeys(layer.mixer for layer, _ in self.layer_counts)
+        return tuple(mixer for mixer in mixers if isinstance(mixer, Attention))
+
+    @cached_property
+    def recurrences(self) -> tuple[Recurrence, ...]:
+        """The kinds of mixer that keep a state of fixed size."""
+        mixers = dict.fromkeys(layer.mixer for layer, _ in self.layer_counts)
+        return tuple(mixer for mixer in mixers if isinstance(mixer, Recurrence))
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        parts = (layer.feed_forward for layer, _ in self.layer_counts)
+        return next((part for part in parts if isinstance(part, Experts)), None)
+
+    @property
+    def kv_heads(self) -> int:
+        """Of the attention layers that have the fewest: 1 for MLA."""
+        return min((attention.kv_heads for attention in self.attentions), default=0)
+
+    @property
+    def weights_dtype(self) -> DType:
+        return self.quantization.dtype if self.quantization else self.dtype

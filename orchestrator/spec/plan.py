@@ -22,6 +22,15 @@ class EngineChoice:
 
 
 @dataclass(frozen=True)
+class Job:
+    """What is to run, on which engine and where: all that stays fixed while layouts vary."""
+
+    model: ModelShape
+    engine: EngineChoice
+    devices: DevicePool
+
+
+@dataclass(frozen=True)
 class Memory:
     """Bytes on the fullest device; `kv_tokens` is per replica."""
 
@@ -94,3 +103,7 @@ class Plan:
     @property
     def best(self) -> Candidate:
         return self.candidates[0]
+
+    @property
+    def job(self) -> Job:
+        return Job(self.model, self.engine, self.devices)

@@ -1,0 +1,101 @@
+"""What a rank keeps for each token and for each sequence."""
+
+from orchestrator.spec.dtypes import BITS, DType
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import (
+    GatedDeltaNet,
+    GroupedAttention,
+    LatentAttention,
+    Mamba2,
+    Mixer,
+    ModelShape,
+)
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+from orchestrator.spec.weights import stage_layers
+
+_SCALED_RUN = 128  # FP8 caches of sparse MLA keep a 4-byte scale for this many values.
+
+
+def kv_bytes_per_token(mixer: Mixer | None, shard: Shard, kv_dtype: DType) -> int:
+    """One layer's bytes for a token that this rank stores, its indexer's key included."""
+    if isinstance(mixer, GroupedAttention):
+        return 2 * len(shard.kv_heads(mixer.kv_heads)) * mixer.head_dim * BITS[kv_dtype] // 8
+    if not isinstance(mixer, LatentAttention):
+        return 0
+    if mixer.compression and not mixer.compression.ratio:
+        return 0
+    ratio = mixer.compression.ratio if mixer.compression else 1
+    return -(-_latent_bytes(mixer, kv_dtype) // ratio) + indexer_bytes_per_token(mixer)
+
+
+def indexer_bytes_per_token(mixer: Mixer | None) -> int:
+    """Indexer keys are FP8 whatever the type of the cache."""
+    if not isinstance(mixer, LatentAttention) or not mixer.indexer:
+        return 0
+    ratio = mixer.compression.ratio if mixer.compression else 1
+    return _scaled_fp8_bytes(mixer.indexer.head_dim) // ratio
+
+
+def state_bytes(mixer: Mixer | None, shard: Shard, dtype: DType) -> int:
+    """One layer's bytes for a sequence of any length: recurrent state, or a window of latents."""
+    match mixer:
+        case GatedDeltaNet():
+            keys = len(shard.gdn_heads(mixer.key_heads)) * mixer.key_dim
+            values = len(shard.gdn_heads(mixer.value_heads)) * mixer.value_dim
+            channels, state = 2 * keys + values, values * mixer.key_dim
+        case Mamba2():
+            inner = len(shard.gdn_heads(mixer.heads)) * mixer.head_dim
+            groups = max(1, len(shard.gdn_heads(mixer.groups)))
+            channels, state = inner + 2 * groups * mixer.state_dim, inner * mixer.state_dim
+        case LatentAttention() if mixer.compression:
+            return mixer.compression.window * _latent_bytes(mixer, "fp8")
+        case _:
+            return 0
+    history = channels * (mixer.conv_width - 1)
+    return (history * BITS[dtype] + state * BITS[mixer.state_dtype or dtype]) // 8
+
+
+def stage_kv_bytes_per_token(model: ModelShape, shard: Shard, settings: Settings) -> int:
+    """The bytes of a stored token in all of this rank's layers."""
+    layers = stage_layers(model, shard, settings)
+    return sum(n * kv_bytes_per_token(layer.mixer, shard, settings.kv_dtype) for layer, n in layers)
+
+
+def stage_state_bytes(model: ModelShape, shard: Shard, settings: Settings) -> int:
+    """One sequence's state in all of this rank's layers."""
+    layers = stage_layers(model, shard, settings)
+    return sum(n * state_bytes(layer.mixer, shard, settings.dtype) for layer, n in layers)
+
+
+def sequence_tokens(model: ModelShape, settings: Settings, length: int) -> int:
+    """How many of a replica's `kv_tokens` a sequence of `length` takes.
+
+    `kv_tokens` counts tokens stored in every layer, and a sliding layer frees all but its window.
+    """
+    if not any(window_of(attention) for attention in model.attentions):
+        return length
+    whole = Shard(Layout(), 0)
+    stored = everywhere = 0
+    for layer, count in model.layer_counts:
+        size = count * kv_bytes_per_token(layer.mixer, whole, settings.kv_dtype)
+        stored += size * min(length, (window_of(layer.mixer) or length) + settings.block_size)
+        everywhere += size
+    return -(-stored // everywhere)
+
+
+def window_of(mixer: Mixer | None) -> int | None:
+    return mixer.window if isinstance(mixer, GroupedAttention) else None
+
+
+def _latent_bytes(mixer: LatentAttention, kv_dtype: DType) -> int:
+    """FlashMLA's sparse FP8 formats keep the rotary part in BF16: 656 and 584 bytes in vLLM."""
+    if kv_dtype == "fp8" and mixer.compression:
+        return mixer.kv_lora_rank + 2 * mixer.rope_dim + 8
+    if kv_dtype == "fp8" and mixer.top_k:
+        return _scaled_fp8_bytes(mixer.kv_lora_rank) + 2 * mixer.rope_dim
+    return (mixer.kv_lora_rank + mixer.rope_dim) * BITS[kv_dtype] // 8
+
+
+def _scaled_fp8_bytes(values: int) -> int:
+    return values + 4 * -(-values // _SCALED_RUN)
