@@ -1,7 +1,7 @@
 """The shape of a model: all that decides its memory, its speed and its legal layouts."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -152,7 +152,7 @@ class ModelShape:
     vocab_size: int
     max_positions: int
     dtype: DType
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...] = field(hash=False)  # Shapes are cache keys, so hashing is quick.
     mtp_layers: tuple[Layer, ...] = ()
     tied_embeddings: bool = False
     quantization: Quantization | None = None

@@ -1,0 +1,24 @@
+"""Predicted TTFT, TPOT and throughput, from the work in a step and the queue around it.
+
+`work` counts a rank's bytes and FLOPs, `step` turns them into time with a `Calibration`, and
+`scheduler` finds the steady state of a replica made of such steps.
+"""
+
+from orchestrator.planner.latency.batching import choose_batching
+from orchestrator.planner.latency.calibration import Calibration
+from orchestrator.planner.latency.crossover import dcp_gain, dcp_wins_from
+from orchestrator.planner.latency.deployment import Deployment
+from orchestrator.planner.latency.prediction import meets_targets, predict, rank_key
+from orchestrator.planner.latency.queueing import queue_warning
+
+__all__ = [
+    "Calibration",
+    "Deployment",
+    "choose_batching",
+    "dcp_gain",
+    "dcp_wins_from",
+    "meets_targets",
+    "predict",
+    "queue_warning",
+    "rank_key",
+]

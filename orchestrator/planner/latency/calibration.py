@@ -1,0 +1,61 @@
+"""The constants that turn a device's data-sheet figures into time."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How one engine runs on one kind of device. No constant belongs to a model.
+
+    Efficiencies are shares of the data sheet's peak, for large inputs.
+    """
+
+    # Kernels
+    kernel_s: float
+    """What a kernel costs however little it does."""
+    weight_read_efficiency: float
+    expert_read_efficiency: float
+    kv_read_efficiency: float
+    activation_efficiency: float
+    """Of memory bandwidth, in norms, residuals, quantization and the routing of tokens."""
+    matmul_efficiency: float
+    expert_efficiency: float
+    dequantizing_efficiency: float
+    """A further factor where the device cannot multiply in the weights' own format."""
+    attention_efficiency: float
+    decode_attention_efficiency: float
+    routing_spread: float
+    """The share of its experts that a router seems to choose among, since some are popular."""
+
+    # Collectives
+    collective_s: float
+    """Between two ranks; it grows with the logarithm of their number."""
+    exchange_s: float
+    """The same for a gather or an all-to-all, with the kernels that pack and merge it."""
+    link_efficiency: float
+    network_s: float
+    """Added to a collective that leaves its link domain."""
+
+    # The engine's host side
+    step_s: float
+    sequence_s: float
+    """For each running sequence in each step: scheduling, sampling and streaming."""
+    launch_s: float
+    """Launching one kernel from the host, in steps that no captured graph covers."""
+    request_s: float
+    prompt_token_s: float
+    """Reading and tokenizing a prompt."""
+    admission_steps: float
+    """Decode steps that pass between a request's arrival and its first token's delivery."""
+    mixes_prefill: bool
+    """Whether running sequences go on decoding in the steps that prefill others."""
+
+    # The traffic
+    requests_per_client: float
+    """Closed-loop clients start together, and this many requests each share that first queue."""
+    draft_acceptance: float
+    """The chance that a speculative token is kept, given that the one before it was."""
+
+    # The error: four measurements in five should lie within this factor of a prediction.
+    tpot_spread: float
+    ttft_spread: float

@@ -1,0 +1,44 @@
+"""Where DCP starts to win."""
+
+from dataclasses import replace
+from math import sqrt
+
+from orchestrator.planner.latency.deployment import Deployment
+from orchestrator.planner.latency.prediction import predict
+from orchestrator.spec.workload import Workload
+
+SHORTEST_INPUT = 256
+
+
+def dcp_gain(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) -> float:
+    """How many times sooner a request ends with DCP: in a closed loop, the throughput ratio."""
+    return _request_ms(without_dcp, workload) / _request_ms(with_dcp, workload)
+
+
+def dcp_wins_from(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) -> int | None:
+    """The input length from which DCP is faster at this load, to within 5%.
+
+    0 if it always is; None if it is not at any length that the context allows.
+    """
+
+    def wins(input_len: int) -> bool:
+        return dcp_gain(with_dcp, without_dcp, replace(workload, input_len=input_len)) > 1
+
+    context = min(with_dcp.settings.max_model_len, without_dcp.settings.max_model_len)
+    longest = max(1, context - workload.output_len)
+    loses, wins_at = 0, min(SHORTEST_INPUT, longest)
+    while not wins(wins_at):
+        if wins_at == longest:
+            return None
+        loses, wins_at = wins_at, min(2 * wins_at, longest)
+    while loses and wins_at > 1.05 * loses:
+        middle = round(sqrt(loses * wins_at))
+        loses, wins_at = (loses, middle) if wins(middle) else (middle, wins_at)
+    return wins_at if loses else 0
+
+
+def _request_ms(deployment: Deployment, workload: Workload) -> float:
+    predicted = predict(deployment, workload)
+    return (
+        (predicted.running + predicted.waiting) / predicted.output_tok_s * workload.output_len * 1e3
+    )

@@ -1,0 +1,65 @@
+"""A deployment's predicted latency and throughput under a workload."""
+
+from orchestrator.planner.latency.deployment import Deployment
+from orchestrator.planner.latency.evidence import unmeasured, widened
+from orchestrator.planner.latency.scheduler import Replica
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.plan import Prediction
+from orchestrator.spec.workload import Workload
+
+
+def predict(deployment: Deployment, workload: Workload) -> Prediction:
+    replica, busy = Replica(deployment, workload), deployment.layout.replicas
+    if workload.request_rate is not None:
+        state = replica.open_loop(workload.request_rate / busy)
+    elif workload.concurrency is not None:
+        busy = min(busy, workload.concurrency)
+        state = replica.closed_loop(workload.concurrency / busy)
+    else:
+        raise BadInputError("A prediction needs a concurrency or a request rate. Give one.")
+
+    service, constants = state.service, deployment.constants
+    ttft_ms = 1e3 * (service.admission_s + service.prefill_s + state.queue_s + state.burst_s)
+    tpot_ms = 1e3 * service.tpot_s
+    gaps = unmeasured(deployment, workload, service.running)
+    return Prediction(
+        ttft_ms=ttft_ms,
+        tpot_ms=tpot_ms,
+        decode_step_ms=1e3 * service.decode_step_s,
+        output_tok_s=busy * state.requests_s * workload.output_len,
+        queue_ms=1e3 * state.queue_s,
+        running=busy * state.requests_s * service.duration_s,
+        waiting=busy * state.requests_s * state.queue_s,
+        limit=state.limit,
+        overloaded=state.overloaded,
+        ttft_range_ms=_around(ttft_ms, widened(constants.ttft_spread, gaps)),
+        tpot_range_ms=_around(tpot_ms, widened(constants.tpot_spread, gaps)),
+        unmeasured=gaps,
+    )
+
+
+def meets_targets(prediction: Prediction, workload: Workload) -> bool:
+    return not prediction.overloaded and _overshoot(prediction, workload) <= 1
+
+
+def rank_key(prediction: Prediction, workload: Workload) -> tuple[bool, float, float]:
+    """Sorts the best first: within the targets or nearest to them, then the fastest.
+
+    Under arrivals that it keeps up with, every layout has the same throughput, so the time that
+    a request takes decides. In a closed loop the two orders are the same.
+    """
+    if workload.request_rate is None or prediction.overloaded:
+        slowness = 1 / prediction.output_tok_s
+    else:
+        slowness = prediction.ttft_ms + prediction.tpot_ms * (workload.output_len - 1)
+    miss = 1.0 if prediction.overloaded else max(1.0, _overshoot(prediction, workload))
+    return prediction.overloaded, miss, slowness
+
+
+def _overshoot(prediction: Prediction, workload: Workload) -> float:
+    pairs = (prediction.ttft_ms, workload.ttft_ms), (prediction.tpot_ms, workload.tpot_ms)
+    return max((value / target for value, target in pairs if target), default=0.0)
+
+
+def _around(value: float, factor: float) -> tuple[float, float]:
+    return value / factor, value * factor

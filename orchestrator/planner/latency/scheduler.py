@@ -1,0 +1,223 @@
+"""One replica's steady state: who runs, who waits, and how prefill delays decoding.
+
+A request waits for a slot and for KV space, is prefilled in chunks, then decodes. While it
+decodes, the others' prompts lengthen its steps. This is mean-value analysis, not a simulation.
+"""
+
+from dataclasses import dataclass
+from math import ceil, expm1, sqrt
+from typing import Literal
+
+from orchestrator.planner.latency.deployment import Deployment
+from orchestrator.planner.latency.step import Batch, StepTimer
+from orchestrator.planner.latency.work import rank_work
+from orchestrator.spec.caches import sequence_tokens
+from orchestrator.spec.workload import Workload
+
+Limit = Literal["max_num_seqs", "kv", "prefill"]
+
+OVERLOAD_HORIZON_S = 600.0
+"""A queue that grows without end has no mean, so its TTFT is the mean over this long."""
+
+
+@dataclass(frozen=True)
+class Service:
+    """What a request meets once it is admitted, with `running` admitted to its replica."""
+
+    running: float
+    decode_step_s: float
+    tpot_s: float
+    prefill_s: float
+    """From the start of its first chunk to its first token."""
+    stall_s: float
+    """The time that its prompt takes from the others."""
+    admission_s: float
+    """From arriving at a free slot to being scheduled."""
+    decoding_s: float
+
+    @property
+    def duration_s(self) -> float:
+        return self.admission_s + self.prefill_s + self.decoding_s
+
+
+@dataclass(frozen=True)
+class SteadyState:
+    """One busy replica. `queue_s` is spent waiting for what `limit` names."""
+
+    service: Service
+    requests_s: float
+    queue_s: float
+    limit: Limit | None
+    burst_s: float = 0.0
+    overloaded: bool = False
+
+
+class Replica:
+    def __init__(self, deployment: Deployment, workload: Workload) -> None:
+        self._layout, self._settings = deployment.layout, deployment.settings
+        self._constants = constants = deployment.constants
+        self._workload = workload
+        self._timer = StepTimer(rank_work(deployment), deployment.devices, constants)
+        drafts = self._settings.speculative_tokens
+        self._draft_timer = (
+            StepTimer(rank_work(deployment, draft=True), deployment.devices, constants)
+            if drafts
+            else None
+        )
+        self._tokens_per_step = sum(constants.draft_acceptance**n for n in range(drafts + 1))
+        self._decode_steps = max(1, workload.output_len - 1) / self._tokens_per_step
+        # Even a prompt that is wholly cached computes its last token.
+        self._uncached = max(1.0, workload.input_len * (1 - workload.cached_fraction))
+        self._context = workload.input_len + workload.output_len / 2
+        self._chunk = self._settings.max_num_batched_tokens
+        # Attention groups and pipeline stages can each work on a different prompt at once.
+        self._lanes = self._layout.dp * self._layout.pp
+        self.capacity, self.limit = min(self._limits(deployment))
+
+    def _limits(self, deployment: Deployment) -> list[tuple[float, Limit]]:
+        """The most requests that each resource lets one replica run."""
+        groups = self._layout.dp
+        held = sequence_tokens(deployment.model, self._settings, ceil(self._context))
+        limits: list[tuple[float, Limit]] = [
+            (groups * self._settings.max_num_seqs, "max_num_seqs"),
+            (groups * max(1, deployment.memory.kv_tokens // groups // max(1, held)), "kv"),
+        ]
+        if self._constants.mixes_prefill:
+            # With every step's token budget full, requests finish as fast as they are admitted.
+            rows = self._settings.speculative_tokens + 1
+            prompts = self._chunk / (self._uncached + rows * self._decode_steps)
+            limits.append((self._lanes * (prompts * self._decode_steps + 1), "prefill"))
+        return limits
+
+    def closed_loop(self, clients: float) -> SteadyState:
+        """Each client sends its next request when the last one ends."""
+        running = min(clients, self.capacity)
+        service = self.service(running)
+        queue_s = (clients / running - 1) * service.duration_s
+        return SteadyState(
+            service,
+            requests_s=running / service.duration_s,
+            queue_s=queue_s,
+            limit=self.limit if queue_s else None,
+            burst_s=self._opening_burst_s(running) / self._constants.requests_per_client,
+        )
+
+    def open_loop(self, requests_s: float) -> SteadyState:
+        """Requests arrive at random, whatever the replica is doing."""
+        full = self.service(self.capacity)
+        most_requests_s = self.capacity / full.duration_s
+        overload_s = (requests_s / most_requests_s - 1) * OVERLOAD_HORIZON_S / 2
+        if requests_s >= most_requests_s:
+            queue_s = overload_s + _critical_wait_s(most_requests_s)
+            return SteadyState(full, most_requests_s, queue_s, self.limit, overloaded=True)
+        service = self._balance(requests_s, full)
+        load = requests_s / most_requests_s
+        slot_s = _chance_of_waiting(self.capacity, load) / (most_requests_s - requests_s) / 2
+        busy = min(load, requests_s * service.stall_s)
+        prefill_s = busy / (1 - busy) * service.stall_s / 2
+        queue_s = min(max(slot_s, prefill_s), _critical_wait_s(most_requests_s))
+        limit = self.limit if slot_s > prefill_s else "prefill"
+        # Some waiting is always there; it has a name once it outweighs the prefill itself.
+        return SteadyState(
+            service, requests_s, queue_s, limit if queue_s > service.prefill_s else None
+        )
+
+    def _balance(self, requests_s: float, full: Service) -> Service:
+        """Little's law: a request meets itself and `requests_s × duration` others."""
+
+        def excess(service: Service) -> float:
+            return 1 + requests_s * service.duration_s - service.running
+
+        low, high = self.service(1), full
+        if excess(high) >= 0:
+            return high
+        # Duration is close to linear in the batch, so a few secants find the root.
+        for _ in range(8):
+            share = excess(low) / (excess(low) - excess(high))
+            middle = self.service(low.running + share * (high.running - low.running))
+            if abs(excess(middle)) < 0.002 * middle.running:
+                break
+            low, high = (middle, high) if excess(middle) > 0 else (low, middle)
+        return middle
+
+    def service(self, running: float) -> Service:
+        constants, layout = self._constants, self._layout
+        step_s = self._step_s(running)
+        others = running - 1
+        chunks = ceil(self._uncached / self._chunk)
+        chunk = self._uncached / chunks
+
+        # A closed loop's requests end, and so arrive, by the step and not by the clock.
+        arrivals = others / self._decode_steps
+        window = 1.0 if constants.mixes_prefill else constants.admission_steps
+        together = min(_mean_if_any(arrivals * window * chunks), self._lanes * self._chunk / chunk)
+        lanes = self._lanes * _ratio_of_any(arrivals * window * chunks, self._lanes)
+        lanes = max(lanes, together * chunk / self._chunk)
+        overlapped = min(chunks, layout.pp)
+        together, lanes = max(together, overlapped), max(lanes, overlapped)
+        beside = others if constants.mixes_prefill else 0.0
+        mixed_s = self._step_s(beside, together * chunk / lanes, max(1.0, lanes / layout.pp))
+        stall_s = chunks * max(0.0, mixed_s - (step_s if beside else 0.0)) / together
+
+        decoding_s = self._decode_steps * step_s + others * stall_s
+        prefill_s = mixed_s * (chunks + layout.pp - 1) / layout.pp
+        ahead = min(arrivals * window * chunks / self._lanes / 2, 1.0)
+        admission_s = (
+            constants.request_s
+            + constants.prompt_token_s * self._workload.input_len
+            + constants.admission_steps * step_s
+            + ahead * prefill_s
+        )
+        tpot_s = decoding_s / self._decode_steps / self._tokens_per_step
+        if self._workload.output_len == 1:
+            decoding_s = others * stall_s
+        return Service(running, step_s, tpot_s, prefill_s, stall_s, admission_s, decoding_s)
+
+    def _opening_burst_s(self, running: float) -> float:
+        """The mean wait of the first requests, which all arrive at once."""
+        if running <= 1:
+            return 0.0
+        lanes = min(self._lanes, running)
+        tokens = min(self._chunk, self._uncached * running / lanes)
+        step_s = self._step_s(0.0, tokens, max(1.0, lanes / self._layout.pp))
+        return (running - 1) / 2 * self._uncached / (tokens * lanes) * step_s
+
+    def _step_s(self, running: float, prefill: float = 0.0, prefilling: float = 0.0) -> float:
+        """A step of `running` requests, as `prefilling` groups compute `prefill` tokens each."""
+        layout, drafts = self._layout, self._settings.speculative_tokens
+        # Each pipeline stage works on its own share of the requests.
+        together = max(min(running, 1.0), running / layout.pp)
+        fullest = max(min(running, 1.0), together / layout.dp)
+        end = self._workload.input_len
+        start = end - self._uncached
+
+        def batch(rows: int, prefill: float) -> Batch:
+            tokens = together * rows + prefill * prefilling
+            return Batch(fullest, rows, self._context, tokens, prefill, start, end)
+
+        step_s = self._timer.seconds(batch(drafts + 1, prefill))
+        if self._draft_timer:
+            step_s += self._draft_timer.seconds(batch(drafts + 1, prefill))
+            if running:
+                step_s += (drafts - 1) * self._draft_timer.seconds(batch(1, 0.0))
+        return step_s
+
+
+def _mean_if_any(mean: float) -> float:
+    """The mean of a Poisson count, given that it is not zero."""
+    return mean / -expm1(-mean) if mean else 1.0
+
+
+def _ratio_of_any(mean: float, lanes: int) -> float:
+    """The chance that one lane gets any of a Poisson count, given that some lane does."""
+    return expm1(-mean / lanes) / expm1(-mean) if mean else 1 / lanes
+
+
+def _chance_of_waiting(slots: float, load: float) -> float:
+    """Erlang's C formula, in Sakasegawa's closed approximation."""
+    return float(load ** (sqrt(2 * (slots + 1)) - 1))
+
+
+def _critical_wait_s(requests_s: float) -> float:
+    """The mean wait over the horizon at exactly full load, where the queue is a random walk."""
+    return 0.53 * sqrt(OVERLOAD_HORIZON_S / requests_s)

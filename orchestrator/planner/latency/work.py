@@ -1,0 +1,216 @@
+"""The bytes, FLOPs, kernels and collectives of one pass through a model, on its fullest rank.
+
+Nothing here is fitted. Sizes come from the split table, as the memory figures do.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from orchestrator.planner.latency.deployment import Deployment
+from orchestrator.planner.latency.scans import Scan, attention_scans
+from orchestrator.planner.latency.traffic import Collective, layer_collectives, stage_handover
+from orchestrator.spec import weights
+from orchestrator.spec.caches import state_bytes
+from orchestrator.spec.devices import DevicePool, DeviceType
+from orchestrator.spec.dtypes import BITS, DType
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import (
+    Attention,
+    Experts,
+    GroupedAttention,
+    LatentAttention,
+    Layer,
+    ModelShape,
+    Part,
+)
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+
+# Kernels on a decode step's critical path, with the norm before each part. These are round counts.
+_GROUPED_KERNELS = 8
+_LATENT_KERNELS = 14
+_INDEXER_KERNELS = 14
+_RECURRENT_KERNELS = 12
+_MLP_KERNELS = 4
+_EXPERT_KERNELS = 8
+_QUANTIZING_KERNELS = 2  # For a part whose matrices take quantized activations.
+
+# Times that a part reads or writes a token's hidden state: residual, norm and matrices.
+_HIDDEN_PASSES = 6
+# The same for each expert that a token chose: copy in, multiply, write out, add up.
+_ROUTING_PASSES = 4
+# And for a value between two of a part's matrices: write, transform in place, read.
+_INNER_PASSES = 4
+
+_DENSE_PARTS: tuple[Part, ...] = ("mixer", "mlp", "shared")
+
+
+@dataclass(frozen=True)
+class Matmuls:
+    """Matrices of one type. `flops` is for one token."""
+
+    read_bytes: float
+    flops: float
+    peak_flops: float
+    dequantized: bool
+
+
+@dataclass(frozen=True)
+class Routed:
+    """Routed experts. `expert` is this rank's slice of one, summed over the layers of a kind."""
+
+    expert: Matmuls
+    count: int
+    active: int
+    held: int
+    ep: int
+
+
+@dataclass(frozen=True)
+class RankWork:
+    """Summed over pipeline stages."""
+
+    kernels: int
+    matmuls: tuple[Matmuls, ...]
+    head: Matmuls
+    routed: tuple[Routed, ...]
+    scans: tuple[Scan, ...]
+    collectives: tuple[tuple[Collective, int], ...]
+    activation_bytes: float
+    """For each token of this attention group."""
+    routing_bytes: float
+    """For each token of any attention group."""
+    state_bytes: float
+    """For each decoding sequence."""
+
+
+def rank_work(deployment: Deployment, draft: bool = False) -> RankWork:
+    """The work of the model itself, or of drafting one token with its MTP layer."""
+    # What does not change the work is blanked, so that a search over it hits the cache.
+    settings = replace(deployment.settings, max_num_seqs=0, max_num_batched_tokens=0)
+    return _rank_work(deployment.model, deployment.devices, deployment.layout, settings, draft)
+
+
+@lru_cache(maxsize=256)
+def _rank_work(
+    model: ModelShape, devices: DevicePool, layout: Layout, settings: Settings, draft: bool
+) -> RankWork:
+    layers = ((model.mtp_layers or model.layers)[-1], 1) if draft else None
+    tally = _Tally(model, devices, Shard(layout, 0), settings)
+    for layer, count in [layers] if layers else model.layer_counts:
+        tally.add(layer, count)
+    if layout.pp > 1 and not draft:
+        handover = stage_handover(model, layout, settings, devices.domain_size)
+        tally.collectives[handover] += layout.pp
+    return tally.total()
+
+
+class _Tally:
+    def __init__(
+        self, model: ModelShape, devices: DevicePool, shard: Shard, settings: Settings
+    ) -> None:
+        self.model, self.devices, self.shard, self.settings = model, devices, shard, settings
+        self.plain_dtype = weights.plain_dtype(settings)
+        self.kernels = self.state_bytes = 0
+        self.activations = self.routed_activations = 0.0
+        self.parameters: Counter[DType] = Counter()
+        self.weight_bytes: Counter[DType] = Counter()
+        self.routed: list[Routed] = []
+        self.attentions: Counter[Attention] = Counter()
+        self.collectives: Counter[Collective] = Counter()
+
+    def add(self, layer: Layer, count: int) -> None:
+        model, shard, settings = self.model, self.shard, self.settings
+        parameters = weights.layer_parameters(model, layer, shard)
+        stored = weights.layer_bytes(model, layer, shard, settings)
+        self.parameters[self.plain_dtype] += count * parameters.small
+        self.weight_bytes[self.plain_dtype] += count * stored.small
+        for part in _DENSE_PARTS:
+            if held := getattr(parameters, part):
+                dtype = weights.part_dtype(model, layer, part, settings)
+                self.parameters[dtype] += count * held
+                self.weight_bytes[dtype] += count * getattr(stored, part)
+                # A part's matrices map between the hidden state and about this many values.
+                inner = held / model.hidden_size / 2
+                self.activations += count * _INNER_PASSES * inner
+                if BITS[dtype] < 16 and _native_flops(self.devices.device, dtype):
+                    self.kernels += count * _QUANTIZING_KERNELS
+        parts = (layer.mixer is not None) + (layer.feed_forward is not None)
+        self.activations += count * parts * _HIDDEN_PASSES * model.hidden_size
+        self.kernels += count * _kernels(layer)
+        if isinstance(layer.feed_forward, Experts):
+            self._add_experts(layer, layer.feed_forward, count, stored.experts)
+        if isinstance(layer.mixer, Attention):
+            self.attentions[layer.mixer] += count
+        self.state_bytes += count * 2 * state_bytes(layer.mixer, shard, settings.dtype)
+        for each in layer_collectives(model, layer, shard, settings, self.devices.domain_size):
+            self.collectives[each] += count
+
+    def _add_experts(self, layer: Layer, experts: Experts, count: int, held_bytes: int) -> None:
+        model, shard = self.model, self.shard
+        held = len(shard.experts(experts.count))
+        expert = self._matmuls(
+            weights.part_dtype(model, layer, "experts", self.settings),
+            count * weights.expert_parameters(model, experts, shard),
+            count * held_bytes / held,
+        )
+        self.routed.append(Routed(expert, experts.count, experts.active, held, shard.layout.ep))
+        passing = _ROUTING_PASSES * (experts.latent_size or model.hidden_size)
+        inner = _INNER_PASSES * 1.5 * len(shard.expert_width(experts.width))
+        self.routed_activations += count * experts.active / shard.layout.ep * (passing + inner)
+
+    def _matmuls(self, dtype: DType, parameters: float, read_bytes: float) -> Matmuls:
+        device = self.devices.device
+        native = _native_flops(device, dtype)
+        return Matmuls(read_bytes, 2 * parameters, native or device.bf16_flops, native is None)
+
+    def total(self) -> RankWork:
+        model, shard, settings = self.model, self.shard, self.settings
+        value_bytes = BITS[settings.dtype] / 8
+        return RankWork(
+            kernels=self.kernels,
+            matmuls=tuple(
+                self._matmuls(dtype, parameters, self.weight_bytes[dtype])
+                for dtype, parameters in self.parameters.items()
+            ),
+            head=self._matmuls(
+                self.plain_dtype,
+                len(shard.vocabulary(model.vocab_size)) * model.hidden_size,
+                weights.head_bytes(model, shard, settings),
+            ),
+            routed=tuple(self.routed),
+            scans=tuple(
+                scan
+                for attention, count in self.attentions.items()
+                for scan in attention_scans(
+                    attention, count, shard, settings.kv_dtype, self.devices.device
+                )
+            ),
+            collectives=tuple(self.collectives.items()),
+            activation_bytes=self.activations * value_bytes,
+            routing_bytes=self.routed_activations * value_bytes,
+            state_bytes=self.state_bytes,
+        )
+
+
+def _kernels(layer: Layer) -> int:
+    match layer.mixer:
+        case GroupedAttention():
+            kernels = _GROUPED_KERNELS
+        case LatentAttention(indexer=indexer):
+            kernels = _LATENT_KERNELS + (_INDEXER_KERNELS if indexer else 0)
+        case mixer:
+            kernels = _RECURRENT_KERNELS if mixer else 0
+    if isinstance(layer.feed_forward, Experts):
+        return kernels + _EXPERT_KERNELS + (_MLP_KERNELS if layer.feed_forward.shared_width else 0)
+    return kernels + (_MLP_KERNELS if layer.feed_forward else 0)
+
+
+def _native_flops(device: DeviceType, dtype: DType) -> float | None:
+    """The peak rate in this type, or None if the weights must first be widened to 16 bits."""
+    if dtype == "float32" and device.kind != "cpu":
+        return device.bf16_flops / 2
+    if BITS[dtype] >= 16:
+        return device.bf16_flops
+    return {"fp8": device.fp8_flops, "fp4": device.fp4_flops}.get(dtype)
