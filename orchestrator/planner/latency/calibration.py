@@ -16,10 +16,16 @@ class Calibration:
     weight_read_efficiency: float
     expert_read_efficiency: float
     kv_read_efficiency: float
+    idle_streams: float
+    """A few sequences cannot fill a device: reading them takes as long as about this many."""
     activation_efficiency: float
     """Of memory bandwidth, in norms, residuals, quantization and the routing of tokens."""
     matmul_efficiency: float
     expert_efficiency: float
+    matmul_ceiling_flops: float
+    """Faster units are harder to feed and to cool: this rate acts in series with theirs."""
+    expert_padding_tokens: float
+    """Each expert in use computes this many more rows than it has, to fill its last tile."""
     dequantizing_efficiency: float
     """A further factor where the device cannot multiply in the weights' own format."""
     attention_efficiency: float
@@ -33,6 +39,9 @@ class Calibration:
     exchange_s: float
     """The same for a gather or an all-to-all, with the kernels that pack and merge it."""
     link_efficiency: float
+    link_ceiling_bytes_s: float
+    """The rate at which a collective's kernels can copy, in series with the link's."""
+    pcie_efficiency: float
     network_s: float
     """Added to a collective that leaves its link domain."""
 
@@ -53,6 +62,8 @@ class Calibration:
     # The traffic
     requests_per_client: float
     """Closed-loop clients start together, and this many requests each share that first queue."""
+    bunching: float
+    """Having started together, they also return in waves this many times denser than the mean."""
     draft_acceptance: float
     """The chance that a speculative token is kept, given that the one before it was."""
 

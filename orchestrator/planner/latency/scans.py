@@ -5,13 +5,15 @@ from math import inf
 
 from orchestrator.spec.caches import indexer_bytes_per_token, kv_bytes_per_token
 from orchestrator.spec.devices import DeviceType
-from orchestrator.spec.dtypes import DType
+from orchestrator.spec.dtypes import BITS, DType
 from orchestrator.spec.model import Attention, GroupedAttention, LatentAttention
 from orchestrator.spec.split import Shard
 
 # A GPU kernel computes a whole tile of the heads that share a KV head, however few there are.
 _HEAD_TILE = 8
 _SPARSE_HEAD_TILE = 64  # FlashMLA's and TensorRT-LLM's sparse kernels
+# An FP8 cache halves the bytes but not the time, in aiconfigurator-core 0.12's kernel tables.
+_NARROW_KV_COST = 1.25
 _SCORE_BYTES = 8  # An indexer writes a float32 score for each token, and top-k reads it back.
 
 
@@ -32,6 +34,7 @@ class Scan:
     """For one query token, at all heads."""
     peak_flops: float
     dcp: int
+    kv_heads: int = 1
     reach: float = inf
     sparse: bool = False
     expand_flops: float = 0.0
@@ -43,7 +46,8 @@ class Scan:
 def attention_scans(
     attention: Attention, layers: int, shard: Shard, kv_dtype: DType, device: DeviceType
 ) -> list[Scan]:
-    read_bytes = kv_bytes_per_token(attention, shard, kv_dtype) - indexer_bytes_per_token(attention)
+    stored = kv_bytes_per_token(attention, shard, kv_dtype) - indexer_bytes_per_token(attention)
+    read_bytes = stored * (_NARROW_KV_COST if BITS[kv_dtype] < 16 else 1)
     gathered = len(shard.gathered_query_heads(attention.query_heads, attention.kv_heads))
     tile = _HEAD_TILE if device.kind == "gpu" else 1
     if isinstance(attention, LatentAttention):
@@ -55,7 +59,7 @@ def _grouped_scan(
     attention: GroupedAttention,
     layers: int,
     shard: Shard,
-    read_bytes: int,
+    read_bytes: float,
     gathered: int,
     tile: int,
     device: DeviceType,
@@ -69,6 +73,7 @@ def _grouped_scan(
         prefill_flops=flops * gathered / shard.layout.dcp,
         peak_flops=device.bf16_flops,
         dcp=shard.layout.dcp,
+        kv_heads=kv_heads,
         reach=attention.window or inf,
     )
 
@@ -77,7 +82,7 @@ def _latent_scans(
     attention: LatentAttention,
     layers: int,
     shard: Shard,
-    read_bytes: int,
+    read_bytes: float,
     gathered: int,
     tile: int,
     device: DeviceType,

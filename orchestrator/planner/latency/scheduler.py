@@ -69,6 +69,7 @@ class Replica:
         # Even a prompt that is wholly cached computes its last token.
         self._uncached = max(1.0, workload.input_len * (1 - workload.cached_fraction))
         self._context = workload.input_len + workload.output_len / 2
+        self._bunching = constants.bunching if workload.request_rate is None else 1.0
         self._chunk = self._settings.max_num_batched_tokens
         # Attention groups and pipeline stages can each work on a different prompt at once.
         self._lanes = self._layout.dp * self._layout.pp
@@ -112,7 +113,11 @@ class Replica:
             return SteadyState(full, most_requests_s, queue_s, self.limit, overloaded=True)
         service = self._balance(requests_s, full)
         load = requests_s / most_requests_s
-        slot_s = _chance_of_waiting(self.capacity, load) / (most_requests_s - requests_s) / 2
+        slot_s = (
+            _chance_of_waiting(self.capacity, min(load, service.running / self.capacity))
+            / (most_requests_s - requests_s)
+            / 2
+        )
         busy = min(load, requests_s * service.stall_s)
         prefill_s = busy / (1 - busy) * service.stall_s / 2
         queue_s = min(max(slot_s, prefill_s), _critical_wait_s(most_requests_s))
@@ -148,7 +153,7 @@ class Replica:
         chunk = self._uncached / chunks
 
         # A closed loop's requests end, and so arrive, by the step and not by the clock.
-        arrivals = others / self._decode_steps
+        arrivals = others / self._decode_steps * self._bunching
         window = 1.0 if constants.mixes_prefill else constants.admission_steps
         together = min(_mean_if_any(arrivals * window * chunks), self._lanes * self._chunk / chunk)
         lanes = self._lanes * _ratio_of_any(arrivals * window * chunks, self._lanes)

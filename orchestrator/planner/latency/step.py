@@ -9,6 +9,8 @@ from orchestrator.planner.latency.traffic import Collective
 from orchestrator.planner.latency.work import Matmuls, RankWork, Routed
 from orchestrator.spec.devices import DevicePool
 
+FASTEST_PCIE_BYTES_S = 64e9
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -62,7 +64,7 @@ class StepTimer:
             device_s += count * self._collective_s(collective, batch)
         if batch.prefill:
             # Outside a captured graph the device may run out of launched kernels.
-            device_s = max(device_s, work.kernels * constants.launch_s)
+            device_s = max(device_s, work.launches * constants.launch_s)
         return device_s + constants.step_s + constants.sequence_s * batch.sequences
 
     def _roofline_s(self, read_bytes: float, compute_s: float) -> float:
@@ -72,7 +74,8 @@ class StepTimer:
     def _compute_s(self, matmuls: Matmuls, tokens: float, efficiency: float) -> float:
         if matmuls.dequantized:
             efficiency *= self.constants.dequantizing_efficiency
-        return matmuls.flops * tokens / (matmuls.peak_flops * efficiency)
+        flop_s = 1 / matmuls.peak_flops + 1 / self.constants.matmul_ceiling_flops
+        return matmuls.flops * tokens * flop_s / efficiency
 
     def _matmul_s(self, matmuls: Matmuls, tokens: float) -> float:
         return self._roofline_s(
@@ -90,13 +93,17 @@ class StepTimer:
         deviation = sqrt(mean * (1 - mean / routed.held) * (1 - 1 / routed.ep))
         busiest = min(routed.held, mean + deviation * sqrt(2 * log(routed.ep)))
         choices = tokens * routed.active / routed.ep * busiest / mean
+        choices += busiest * constants.expert_padding_tokens
         return self._roofline_s(
             busiest * routed.expert.read_bytes / constants.expert_read_efficiency,
             self._compute_s(routed.expert, choices, constants.expert_efficiency),
         )
 
     def _decode_attention_s(self, scan: Scan, batch: Batch) -> float:
-        tokens = batch.sequences * min(batch.context, scan.reach) / scan.dcp
+        if not batch.sequences:
+            return 0.0
+        sequences = hypot(batch.sequences, self.constants.idle_streams / scan.kv_heads)
+        tokens = sequences * min(batch.context, scan.reach) / scan.dcp
         # Rows of one sequence share a read, and a tile, unless each picks its own tokens.
         reads, rows = (batch.rows, 1) if scan.sparse else (1, batch.rows)
         heads = ceil(scan.heads * rows / scan.tile) * scan.tile
@@ -132,13 +139,24 @@ class StepTimer:
         if not units:
             return 0.0
         latency_s = constants.collective_s if collective.reduces else constants.exchange_s
-        latency_s *= sqrt(log2(collective.ranks))
-        sent_bytes = units * collective.sent_bytes / constants.link_efficiency
-        transfer_s = sent_bytes / devices.device.link_bytes_s
+        link_bytes_s = devices.device.link_bytes_s
+        if devices.device.kind == "gpu" and link_bytes_s <= FASTEST_PCIE_BYTES_S:
+            # With no switch between them, ranks take turns.
+            latency_s *= (
+                (collective.ranks - 1) if collective.reduces else sqrt(collective.ranks - 1)
+            )
+            link_bytes_s *= constants.pcie_efficiency
+        else:
+            latency_s *= sqrt(log2(collective.ranks))
+            link_bytes_s *= constants.link_efficiency
+        sent_bytes = units * collective.sent_bytes
+        transfer_s = sent_bytes / link_bytes_s + sent_bytes / constants.link_ceiling_bytes_s
         if collective.network_share:
             latency_s += constants.network_s
-            transfer_s += sent_bytes * collective.network_share / devices.network_bytes_s
-        return latency_s + transfer_s
+            network_bytes_s = devices.network_bytes_s * constants.link_efficiency
+            transfer_s += sent_bytes * collective.network_share / network_bytes_s
+        # Messages of middling size reach neither the least latency nor the full bandwidth.
+        return latency_s + sqrt(latency_s * transfer_s) + transfer_s
 
 
 def _mean_seen(start: float, end: float, reach: float) -> float:

@@ -23,6 +23,7 @@ from orchestrator.spec.model import (
     Layer,
     ModelShape,
     Part,
+    Recurrence,
 )
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
@@ -42,6 +43,9 @@ _HIDDEN_PASSES = 6
 _ROUTING_PASSES = 4
 # And for a value between two of a part's matrices: write, transform in place, read.
 _INNER_PASSES = 4
+
+# Marlin runs no faster on B200 than on H200, in the kernel tables of aiconfigurator-core 0.12.
+_MOST_DEQUANTIZED_FLOPS = 1e15
 
 _DENSE_PARTS: tuple[Part, ...] = ("mixer", "mlp", "shared")
 
@@ -72,6 +76,7 @@ class RankWork:
     """Summed over pipeline stages."""
 
     kernels: int
+    launches: int
     matmuls: tuple[Matmuls, ...]
     head: Matmuls
     routed: tuple[Routed, ...]
@@ -112,7 +117,7 @@ class _Tally:
     ) -> None:
         self.model, self.devices, self.shard, self.settings = model, devices, shard, settings
         self.plain_dtype = weights.plain_dtype(settings)
-        self.kernels = self.state_bytes = 0
+        self.kernels = self.launches = self.state_bytes = 0
         self.activations = self.routed_activations = 0.0
         self.parameters: Counter[DType] = Counter()
         self.weight_bytes: Counter[DType] = Counter()
@@ -139,6 +144,7 @@ class _Tally:
         parts = (layer.mixer is not None) + (layer.feed_forward is not None)
         self.activations += count * parts * _HIDDEN_PASSES * model.hidden_size
         self.kernels += count * _kernels(layer)
+        self.launches += count * (parts + isinstance(layer.mixer, Recurrence))
         if isinstance(layer.feed_forward, Experts):
             self._add_experts(layer, layer.feed_forward, count, stored.experts)
         if isinstance(layer.mixer, Attention):
@@ -163,13 +169,15 @@ class _Tally:
     def _matmuls(self, dtype: DType, parameters: float, read_bytes: float) -> Matmuls:
         device = self.devices.device
         native = _native_flops(device, dtype)
-        return Matmuls(read_bytes, 2 * parameters, native or device.bf16_flops, native is None)
+        peak_flops = native or min(device.bf16_flops, _MOST_DEQUANTIZED_FLOPS)
+        return Matmuls(read_bytes, 2 * parameters, peak_flops, native is None)
 
     def total(self) -> RankWork:
         model, shard, settings = self.model, self.shard, self.settings
         value_bytes = BITS[settings.dtype] / 8
         return RankWork(
             kernels=self.kernels,
+            launches=self.launches,
             matmuls=tuple(
                 self._matmuls(dtype, parameters, self.weight_bytes[dtype])
                 for dtype, parameters in self.parameters.items()
