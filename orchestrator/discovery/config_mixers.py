@@ -22,6 +22,7 @@ _KINDS = {
     "full_attention": "full",
     "attention": "full",
     "deepseek_sparse_attention": "full",
+    "indexed_attention": "full",
     "compressed_sparse_attention": "full",
     "heavily_compressed_attention": "full",
     "sliding_attention": "sliding",
