@@ -43,6 +43,10 @@ def model_refusal(model: ModelShape) -> str | None:
             f"the built-in engine does not run {model.architecture} ({model.model_type}); "
             f"it runs {', '.join(MODEL_TYPES)}. Use one of those, or --engine vllm"
         )
+    for stack in model.layers, model.mtp_layers:
+        first = stack[0].mixer if stack else None
+        if isinstance(first, LatentAttention) and first.top_k and not first.indexer:
+            return "its first sparse layer has no indexer; make indexer_types start with full"
     if model.quantization:
         return (
             f"the built-in engine does not read {model.quantization.method} checkpoints; "

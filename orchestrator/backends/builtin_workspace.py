@@ -43,7 +43,8 @@ class _Need(NamedTuple):
 def workspace_bytes(model: ModelShape, layout: Layout, settings: Settings) -> int:
     """The whole reservation of a rank: arena, transient tensors and step metadata."""
     pages = -(-settings.max_model_len // (settings.block_size * layout.dcp))
-    metadata = settings.max_num_seqs * pages + 8 * settings.max_num_batched_tokens
+    rotary_dim = max(_rotary_bound(layer.mixer) for layer in model.layers)
+    metadata = settings.max_num_seqs * pages + (8 + rotary_dim) * settings.max_num_batched_tokens
     return _NUMBER_BYTES * (sum(_step(model, layout, settings)) + metadata)
 
 
@@ -54,6 +55,12 @@ def arena_bytes(model: ModelShape, layout: Layout, settings: Settings) -> int:
 def selection_width(mixer: LatentAttention, settings: Settings) -> int:
     """How many tokens a sparse layer can select for one row."""
     return min(mixer.top_k or 0, settings.max_model_len)
+
+
+def _rotary_bound(mixer: Mixer | None) -> int:
+    if isinstance(mixer, GroupedAttention):
+        return mixer.head_dim
+    return mixer.rope_dim if isinstance(mixer, LatentAttention) else 0
 
 
 def _step(model: ModelShape, layout: Layout, settings: Settings) -> _Need:
@@ -68,7 +75,7 @@ def _step(model: ModelShape, layout: Layout, settings: Settings) -> _Need:
             for part in {layer.feed_forward for layer in layers}
         ),
         _logits(model, shards[0], settings),
-        _Need(arena=2 * rows * hidden if settings.speculative_tokens else 0),
+        _Need(arena=3 * rows * hidden if settings.speculative_tokens else 0),
     ]
     selection = max(
         (selection_width(m, settings) for m in mixers if isinstance(m, LatentAttention)), default=0

@@ -31,9 +31,15 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """`generated` is the start of the answer, if another replica already gave it.
+
+    It counts towards penalties and `max_tokens`, and is not output again.
+    """
+
     id: str
     prompt: tuple[int, ...]
     sampling: Sampling
+    generated: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""All that one rank remembers between steps: pages of KV, and recurrent state."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from orchestrator.backends import builtin_memory
+from orchestrator.engine.checkpoint import TORCH_DTYPES
+from orchestrator.engine.config import EngineConfig
+from orchestrator.engine.kernels import PagedKV
+from orchestrator.spec.model import Attention
+from orchestrator.spec.split import Shard
+
+
+class Caches:
+    """Layers get their caches here, in the shapes that the planner counted."""
+
+    def __init__(self, config: EngineConfig, shard: Shard) -> None:
+        self.num_pages = builtin_memory.num_blocks(config.model, config.layout, config.settings)
+        self.paged: list[PagedKV] = []
+        self.states: list[Tensor] = []
+        self._num_state_slots = builtin_memory.num_state_slots(config.model, config.settings)
+        self._settings = config.settings
+        self._shard = shard
+
+    def new_paged(self, mixer: Attention) -> list[PagedKV]:
+        """A layer's attention cache, then its indexer's if it has one."""
+        caches = [
+            PagedKV(
+                self.num_pages,
+                self._settings.block_size,
+                shape.kv_heads,
+                shape.key_dim,
+                shape.value_dim,
+                TORCH_DTYPES[self._settings.kv_dtype],
+                values_in_keys=shape.values_in_keys,
+            )
+            for shape in builtin_memory.cache_shapes(mixer, self._shard)
+        ]
+        self.paged += caches
+        return caches
+
+    def new_state(self, *shape: int) -> Tensor:
+        """Float32 `[slots, *shape]`. A layer finds a chunk's state at its seat, ready to go on."""
+        self.states.append(torch.empty(self._num_state_slots, *shape))
+        return self.states[-1]
+
+    def clear_states(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            for state in self.states:
+                state[slot].zero_()
+
+    def copy_states(self, copies: Iterable[tuple[int, int]]) -> None:
+        for source, target in copies:
+            for state in self.states:
+                state[target] = state[source]

@@ -1,0 +1,137 @@
+"""A checkpoint's safetensors files, read one slice at a time."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from orchestrator.engine.kernels import Linear
+from orchestrator.engine.options import read_json_object
+from orchestrator.spec.dtypes import DType
+from orchestrator.spec.errors import BadInputError
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    "float32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+_STORED_DTYPES = ("F64", "F32", "BF16", "F16")
+_INDEX = "model.safetensors.index.json"
+
+
+class Matrix(NamedTuple):
+    """Some `rows` and `columns` of the weight of module `name`, whose whole shape is `shape`.
+
+    With `expert`, the weight is a stack of such matrices, and `shape` has three dimensions.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+    expert: int | None = None
+
+
+class Checkpoint:
+    """Reads map a file and copy out one slice, so the rest is neither read nor kept in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Any] = {}
+        for path in _weight_files(folder):
+            try:
+                file: Any = safe_open(path, framework="pt")
+            except (OSError, SafetensorError) as error:
+                raise BadInputError(
+                    f"Cannot read {path}: {error}. Download the model again."
+                ) from error
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: tuple[int, ...], index: tuple[int | slice, ...]) -> Tensor:
+        """A view of the file. Copy it to keep it."""
+        if name not in self._files:
+            raise self._fault(f"has no tensor {name}, which its config.json calls for")
+        stored = self._files[name].get_slice(name)
+        if tuple(stored.get_shape()) != shape:
+            raise self._fault(
+                f"has {name} in the shape {stored.get_shape()}, "
+                f"but its config.json calls for {list(shape)}"
+            )
+        if stored.get_dtype() not in _STORED_DTYPES:
+            raise self._fault(f"has {name} as {stored.get_dtype()}, which the engine cannot read")
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor[index]
+
+    def close(self) -> None:
+        self._files.clear()
+
+    def _fault(self, fault: str) -> BadInputError:
+        return BadInputError(
+            f"The checkpoint in {self._folder} {fault}. Check that its files belong together."
+        )
+
+
+class Weights:
+    """The tensors under one module of a checkpoint. `weights / "mlp"` goes down to a submodule."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, prefix: str = "") -> None:
+        self._checkpoint = checkpoint
+        self._dtype = dtype
+        self._prefix = prefix
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return Weights(self._checkpoint, self._dtype, f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._checkpoint
+
+    def floats(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        """A small tensor, such as a norm's weight, as float32."""
+        stored = self._checkpoint.read(self._prefix + name, shape, (_slice(rows),))
+        return stored.to(torch.float32, copy=True)
+
+    def matrix(self, *parts: Matrix) -> Tensor:
+        """The parts' rows, one below the other, in the type that weights are held in."""
+        return torch.cat([self._view(part).to(self._dtype) for part in parts])
+
+    def linear(self, *parts: Matrix, bias: bool = False) -> Linear:
+        """One product that gives the parts' outputs side by side."""
+        if not bias:
+            return Linear(self.matrix(*parts))
+        biases = [self.floats(f"{p.name}.bias", p.shape[0], rows=p.rows) for p in parts]
+        return Linear(self.matrix(*parts), torch.cat(biases))
+
+    def _view(self, part: Matrix) -> Tensor:
+        # Some checkpoints keep a stack of experts as a bare parameter.
+        name = part.name if part.name in self else f"{part.name}.weight"
+        stack = () if part.expert is None else (part.expert,)
+        index = (*stack, _slice(part.rows), _slice(part.columns))
+        return self._checkpoint.read(self._prefix + name, part.shape, index)
+
+
+def spanning(items: range, width: int) -> range:
+    """The rows or columns of those heads, where each head has `width` of them."""
+    return range(items.start * width, items.stop * width)
+
+
+def _slice(part: range | None) -> slice:
+    return slice(None) if part is None else slice(part.start, part.stop)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / _INDEX).exists():
+        raise BadInputError(
+            f"{folder} has neither model.safetensors nor {_INDEX}. "
+            "The built-in engine needs a checkpoint in safetensors format."
+        )
+    names = read_json_object(folder / _INDEX).get("weight_map")
+    if not isinstance(names, dict):
+        raise BadInputError(f"{folder / _INDEX} has no weight_map. Download the model again.")
+    return sorted({folder / str(name) for name in names.values()})

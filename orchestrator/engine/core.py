@@ -1,0 +1,113 @@
+"""The engine's main loop, on rank 0: schedule, run, sample."""
+
+from orchestrator.backends import builtin_memory
+from orchestrator.engine.drafting import draft
+from orchestrator.engine.rank import Rank
+from orchestrator.engine.scheduling.scheduler import Scheduler
+from orchestrator.engine.scheduling.sequence import Sequence
+from orchestrator.engine.step import Step
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.generation import EngineStats, Output, Request
+
+
+class Engine:
+    """Serves requests on a replica whose other ranks are in `Rank.follow`. Not thread-safe.
+
+    All attention groups step together. One without requests only lends its experts.
+    """
+
+    def __init__(self, rank0: Rank) -> None:
+        model, layout, settings = rank0.config.model, rank0.config.layout, rank0.config.settings
+        num_blocks = builtin_memory.num_blocks(model, layout, settings)
+        num_state_slots = builtin_memory.num_state_slots(model, settings)
+        self._rank = rank0
+        self._schedulers = [
+            Scheduler(settings, layout.dcp, num_blocks, num_state_slots) for _ in range(layout.dp)
+        ]
+        self._requests: dict[str, tuple[Scheduler, Sequence]] = {}
+        self._max_len = min(settings.max_model_len, rank0.kv_tokens // layout.dp)
+        self._drafted_tokens = 0
+        self._accepted_tokens = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests)
+
+    def add(self, request: Request) -> None:
+        """Queue a request. It ends with "length" if it outgrows the context or the KV cache."""
+        self._check(request)
+        sequence = Sequence(request, self._max_len, self._rank.config.model.vocab_size)
+        scheduler = self._schedulers[0]
+        if len(self._schedulers) > 1:
+            scheduler = min(self._schedulers, key=lambda group: group.cost(sequence))
+        scheduler.waiting.append(sequence)
+        self._requests[request.id] = scheduler, sequence
+
+    def abort(self, request_id: str) -> None:
+        """Free a request's seat and blocks. One that has already ended is ignored."""
+        if request_id in self._requests:
+            scheduler, sequence = self._requests.pop(request_id)
+            scheduler.remove(sequence)
+
+    def step(self) -> list[Output]:
+        """Run one batch. Raises `CollectiveError` if a rank has died."""
+        if not self.has_work:
+            return []
+        schedules = {scheduler: scheduler.schedule() for scheduler in self._schedulers}
+        logits = self._rank.execute(Step([schedule.step() for schedule in schedules.values()]))
+
+        outputs = []
+        for schedule in schedules.values():
+            for sequence, chunk in schedule.chunks.items():
+                rows, logits = logits[: chunk.num_logits], logits[chunk.num_logits :]
+                if output := sequence.advance(chunk, rows):
+                    outputs.append(output)
+                    self._drafted_tokens += chunk.num_logits - 1
+                    self._accepted_tokens += len(output.tokens) - 1
+
+        if self._rank.config.settings.speculative_tokens:
+            draft(self._rank, schedules)
+        for output in outputs:
+            if output.finish_reason:
+                self.abort(output.request_id)
+        return outputs
+
+    def stats(self) -> EngineStats:
+        groups = self._schedulers
+        num_blocks = sum(group.pool.num_blocks for group in groups)
+        return EngineStats(
+            running=sum(len(group.running) for group in groups),
+            waiting=sum(len(group.waiting) for group in groups),
+            kv_usage=1 - sum(group.pool.num_free for group in groups) / num_blocks,
+            prefix_queried_tokens=sum(group.prefix_queried_tokens for group in groups),
+            prefix_hit_tokens=sum(group.prefix_hit_tokens for group in groups),
+            preemptions=sum(group.preemptions for group in groups),
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
+        )
+
+    def close(self) -> None:
+        """Close rank 0, which ends the other ranks' `follow`."""
+        self._rank.close()
+
+    def _check(self, request: Request) -> None:
+        prompt, config = request.prompt + request.generated, self._rank.config
+        if request.id in self._requests:
+            raise BadInputError(f"Request {request.id!r} is already running. Use another id.")
+        if not request.prompt:
+            raise BadInputError("The prompt is empty. Give at least one token.")
+        if request.generated and len(request.generated) >= request.sampling.max_tokens:
+            raise BadInputError("The answer to resume already has max_tokens. Raise max_tokens.")
+        if len(prompt) >= self._max_len:
+            by_context = self._max_len == config.settings.max_model_len
+            raise BadInputError(
+                f"The prompt has {len(prompt)} tokens, but prompt and answer together may have "
+                f"only {self._max_len}. Shorten it, or raise "
+                + ("--max-model-len." if by_context else "--kv-cache-bytes or dcp.")
+            )
+        for token in min(prompt), max(prompt):
+            if not 0 <= token < config.model.vocab_size:
+                raise BadInputError(
+                    f"The prompt has token id {token}. "
+                    f"This model's ids run from 0 to {config.model.vocab_size - 1}."
+                )

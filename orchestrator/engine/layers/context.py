@@ -1,0 +1,51 @@
+"""What a layer knows of the rank that it runs on."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from orchestrator.engine.batch import Batch
+from orchestrator.engine.caches import Caches
+from orchestrator.engine.collectives import Group, Mesh
+from orchestrator.engine.workspace import Workspace
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+
+
+class Sublayer(Protocol):
+    """A mixer or a feed-forward. It takes and gives `[rows, hidden]`, whole on every rank."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """`dp` joins the ranks that have the same place in each attention group."""
+
+    shard: Shard
+    settings: Settings
+    caches: Caches
+    workspace: Workspace
+    tp: Group
+    dcp: Group
+    dp: Group
+    experts: Group
+
+    @classmethod
+    def join(
+        cls, mesh: Mesh, shard: Shard, settings: Settings, caches: Caches, workspace: Workspace
+    ) -> "RankContext":
+        return cls(
+            shard,
+            settings,
+            caches,
+            workspace,
+            tp=mesh.group(shard.attention_group),
+            dcp=mesh.group(shard.dcp_group),
+            dp=mesh.group(shard.expert_group[shard.tp_rank :: shard.layout.tp]),
+            experts=mesh.group(shard.expert_group),
+        )
+
+    def shards(self, group: Group) -> list[Shard]:
+        return [Shard(self.shard.layout, rank) for rank in group.ranks]

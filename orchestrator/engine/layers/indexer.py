@@ -1,0 +1,147 @@
+"""The indexer of sparse MLA: which cached tokens each row attends to."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orchestrator.backends.builtin_workspace import (
+    INDEX_TILE_ROWS,
+    INDEX_TILE_TOKENS,
+    selection_width,
+)
+from orchestrator.engine import kernels
+from orchestrator.engine.batch import Batch
+from orchestrator.engine.checkpoint import Matrix, Weights
+from orchestrator.engine.collectives import Group
+from orchestrator.engine.layers.context import RankContext
+from orchestrator.spec.model import LatentAttention
+
+_KEY_NORM_EPS = 1e-6
+# The paired gather takes rows that are multiples of 16 bytes.
+_CANDIDATE_MULTIPLE = 4
+
+
+class Selection:
+    """For each row, this rank's slots among the selected tokens, with -1 in the other places.
+
+    A layer with an indexer writes it, and layers without one reuse it. `interleaved` tells how
+    the family's indexers pair their rotary numbers.
+    """
+
+    def __init__(self, shape: LatentAttention, interleaved: bool, context: RankContext) -> None:
+        self.interleaved = interleaved
+        size = context.settings.max_num_batched_tokens, selection_width(shape, context.settings)
+        self.slots = context.workspace.keep(*size).view(torch.int32)
+
+
+class Candidates(NamedTuple):
+    """`[rows, n]` float32 scores and int32 positions. An empty place holds -inf and -1."""
+
+    scores: Tensor
+    positions: Tensor
+
+    @classmethod
+    def empty(cls, rows: int, count: int) -> "Candidates":
+        positions = torch.full((rows, count), -1, dtype=torch.int32)
+        return cls(torch.full((rows, count), -torch.inf), positions)
+
+    @classmethod
+    def concatenated(cls, parts: list["Candidates"], dim: int) -> "Candidates":
+        return cls(*(torch.cat(tensors, dim) for tensors in zip(*parts, strict=True)))
+
+    def best(self, count: int) -> "Candidates":
+        """The highest scores, and among equal ones the lowest positions.
+
+        That order is total, so the best of every rank's best are exactly the best of all.
+        """
+        # Adding zero turns -0.0 into 0.0. Flipping the negatives makes the bits sort as numbers.
+        bits = (self.scores + 0.0).view(torch.int32)
+        bits ^= (bits >> 31) & 0x7FFFFFFF
+        keys = bits.long().bitwise_left_shift_(32).sub_(self.positions)
+        chosen = keys.topk(count, sorted=False).indices
+        return Candidates(self.scores.gather(1, chosen), self.positions.gather(1, chosen))
+
+    def gathered(self, group: Group) -> "Candidates":
+        scores, bits = group.all_gather_pair(self.scores, self.positions.view(torch.float32), 1)
+        return Candidates(scores, bits.view(torch.int32))
+
+
+class Indexer:
+    """Every rank has all the index heads and scores its own tokens. Then they compare their best.
+
+    Rows and tokens go a tile at a time, so memory does not grow with the context.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        shape: LatentAttention,
+        hidden: int,
+        cache: kernels.PagedKV,
+        selection: Selection,
+        context: RankContext,
+    ) -> None:
+        assert shape.indexer
+        heads, dim = shape.indexer.heads, shape.indexer.head_dim
+        self._query = weights.linear(Matrix("wq_b", (heads * dim, shape.q_lora_rank or hidden)))
+        self._key = weights.linear(Matrix("wk", (dim, hidden)))
+        self._key_norm = weights.floats("k_norm.weight", dim), weights.floats("k_norm.bias", dim)
+        self._head_weights = kernels.Linear(weights.floats("weights_proj.weight", heads, hidden))
+        self._cache = cache
+        self._selection = selection
+        self._context = context
+
+    def select(self, x: Tensor, query_input: Tensor, batch: Batch) -> None:
+        """Cache the rows' keys and write the selection."""
+        workspace, dim = self._context.workspace, self._cache.key_dim
+        keys = functional.layer_norm(
+            workspace.project(self._key, x), (dim,), *self._key_norm, _KEY_NORM_EPS
+        )[:, None]
+        query = workspace.project(self._query, query_input).unflatten(1, (-1, dim))
+        for rotated in keys, query:
+            kernels.rope(rotated, batch.cos_sin, interleaved=self._selection.interleaved)
+        self._cache.store(batch.slots, keys)
+        # The model also scales scores by constants, which cannot change their order.
+        weights = workspace.project(self._head_weights, x)
+        for first in range(0, batch.num_rows, INDEX_TILE_ROWS):
+            tile = range(first, min(first + INDEX_TILE_ROWS, batch.num_rows))
+            self._select_tile(query, weights, tile, batch)
+
+    def _select_tile(self, query: Tensor, weights: Tensor, tile: range, batch: Batch) -> None:
+        parts = []
+        for chunk, rows in batch.row_ranges():
+            start, stop = max(rows.start, tile.start), min(rows.stop, tile.stop)
+            if start < stop:
+                parts.append((chunk.seat, slice(start, stop), chunk.start + stop - rows.start))
+        slots = self._selection.slots[tile.start : tile.stop]
+        count = min(slots.shape[1], max(context_len for *_, context_len in parts))
+        padded = count + -count % _CANDIDATE_MULTIPLE
+        own = [self._own_best(query, weights, *part, padded, batch) for part in parts]
+        best = Candidates.concatenated(own, 0).gathered(self._context.dcp).best(count)
+        slots[:, :count] = batch.slots_of(batch.seats[tile.start : tile.stop, None], best.positions)
+        slots[:, count:] = -1
+
+    def _own_best(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        seat: int,
+        rows: slice,
+        context_len: int,
+        count: int,
+        batch: Batch,
+    ) -> Candidates:
+        """The best `count` of this rank's tokens, for some rows of one sequence."""
+        best = Candidates.empty(rows.stop - rows.start, count)
+        owned = self._context.shard.kv_tokens(context_len)
+        for first in range(0, len(owned), INDEX_TILE_TOKENS):
+            tile = owned[first : first + INDEX_TILE_TOKENS]
+            positions = torch.arange(tile.start, tile.stop, tile.step, dtype=torch.int32)
+            keys, _ = self._cache.read(batch.slots_of(seat, positions))
+            scores = (weights[rows, None] @ (query[rows] @ keys[:, 0].T).relu_())[:, 0]
+            ahead = positions > batch.positions[rows, None]
+            new = Candidates(scores.masked_fill_(ahead, -torch.inf), positions.where(~ahead, -1))
+            best = Candidates.concatenated([best, new], 1).best(count)
+        return best

@@ -1,0 +1,108 @@
+"""Mixture of experts, over all the ranks of a replica."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.batch import Batch
+from orchestrator.engine.checkpoint import Matrix, Weights
+from orchestrator.engine.kernels import Linear
+from orchestrator.engine.layers.context import RankContext
+from orchestrator.engine.layers.mlp import MlpSlice
+from orchestrator.spec.model import Experts
+
+Routing = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From `[rows, experts]` logits to the weights and the ids of each row's active experts."""
+
+
+class MoeVariant(NamedTuple):
+    """How families differ: their routing, and their modules' names.
+
+    `stacks` hold every expert's gate and up rows, and every expert's down rows. A checkpoint
+    without them has a module for each expert. `shared_gate` scales the shared expert's output.
+    """
+
+    routing: Routing
+    router: str = "gate"
+    stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    shared: str = "shared_experts"
+    shared_gate: str | None = None
+
+
+class Moe:
+    """A rank runs its experts, or its slice of them, on the rows of every attention group.
+
+    One sum over the replica then completes the routed experts and the shared one together.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        shape: Experts,
+        hidden: int,
+        variant: MoeVariant,
+        context: RankContext,
+    ) -> None:
+        shard = context.shard
+        self._context = context
+        self._routing = variant.routing
+        self._router = Linear(weights.floats(f"{variant.router}.weight", shape.count, hidden))
+        part = shard.expert_width(shape.width)
+        self._experts = {
+            expert: _load_expert(weights, variant.stacks, shape, hidden, expert, part)
+            for expert in shard.experts(shape.count)
+        }
+        self._shared = self._shared_gate = None
+        if width := shape.shared_width:
+            self._shared = MlpSlice.load(weights / variant.shared, hidden, width, shard.mlp(width))
+        if variant.shared_gate:
+            self._shared_gate = Linear(weights.floats(f"{variant.shared_gate}.weight", 1, hidden))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        context, sizes = self._context, batch.rows_by_group
+        workspace = context.workspace
+        all_rows, logits = context.dp.all_gather_pair(
+            x, workspace.project(self._router, x), 0, sizes, sizes
+        )
+        out = workspace.take(*all_rows.shape).zero_()
+        self._add_routed(all_rows, *self._routing(logits), out)
+        own = out.narrow(0, sum(sizes[: context.dp.index]), batch.num_rows)
+        if self._shared:
+            shared = self._shared(x, workspace)
+            if self._shared_gate:
+                shared.mul_(workspace.project(self._shared_gate, x).sigmoid_())
+            own.add_(shared)
+        context.experts.all_reduce(out)
+        return own
+
+    def _add_routed(self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
+        """Each expert's weights are read once, for all the rows that chose it."""
+        workspace = self._context.workspace
+        experts, order = ids.flatten().sort(stable=True)
+        chosen, counts = (column.tolist() for column in experts.unique_consecutive(False, True))
+        if not chosen:
+            return
+        rows_by_expert = (order // ids.shape[1]).split_with_sizes(counts)
+        weights_by_expert = weights.flatten()[order, None].split_with_sizes(counts)
+        for expert, rows, weight in zip(chosen, rows_by_expert, weights_by_expert, strict=True):
+            if mlp := self._experts.get(expert):
+                mark = workspace.mark()
+                inputs = torch.index_select(x, 0, rows, out=workspace.take(len(rows), x.shape[1]))
+                out.index_add_(0, rows, mlp(inputs, workspace).mul_(weight))
+                workspace.release(mark)
+
+
+def _load_expert(
+    weights: Weights, stacks: tuple[str, str], shape: Experts, hidden: int, expert: int, part: range
+) -> MlpSlice:
+    gate_up, down = stacks
+    width = shape.width
+    if gate_up not in weights:
+        return MlpSlice.load(weights / "experts" / expert, hidden, width, part)
+    gate = Matrix(gate_up, (shape.count, 2 * width, hidden), part, expert=expert)
+    return MlpSlice(
+        weights.linear(gate, gate._replace(rows=range(width + part.start, width + part.stop))),
+        weights.linear(Matrix(down, (shape.count, hidden, width), columns=part, expert=expert)),
+    )

@@ -1,0 +1,38 @@
+"""The way into and out of the model, split by token id."""
+
+import torch
+from torch import Tensor
+
+from orchestrator.engine.batch import Batch
+from orchestrator.engine.checkpoint import Matrix, Weights
+from orchestrator.engine.layers.context import RankContext
+from orchestrator.spec.model import ModelShape
+
+
+class Vocabulary:
+    """The embedding and the output head. Tied, they are one matrix."""
+
+    def __init__(self, root: Weights, body: Weights, model: ModelShape, context: RankContext):
+        self._context = context
+        self._ids = context.shard.vocabulary(model.vocab_size)
+        self._sizes = [len(s.vocabulary(model.vocab_size)) for s in context.shards(context.tp)]
+        rows = Matrix("embed_tokens", (model.vocab_size, model.hidden_size), self._ids)
+        self._embedding = self._head = body.linear(rows)
+        if not model.tied_embeddings:
+            self._head = root.linear(rows._replace(name="lm_head"))
+
+    def embed(self, batch: Batch) -> Tensor:
+        out = self._context.workspace.take(batch.num_rows, self._embedding.in_features)
+        self._embedding.embed(batch.tokens - self._ids.start, out)
+        return self._context.tp.all_reduce(out)
+
+    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """On rank 0, every attention group's logits in order."""
+        context, rows = self._context, batch.logit_rows
+        selected = context.workspace.take(len(rows), hidden.shape[1])
+        torch.index_select(hidden, 0, rows, out=selected)
+        logits = context.workspace.project(self._head, selected)
+        logits = context.tp.all_gather(logits, 1, self._sizes)
+        if context.tp.index == 0:
+            logits = context.dp.all_gather(logits, 0, batch.logits_by_group)
+        return logits

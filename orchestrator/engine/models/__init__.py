@@ -1,0 +1,17 @@
+"""The model families, by the `model_type` of their configs."""
+
+from orchestrator.engine.models.deepseek import DeepSeek, Glm5
+from orchestrator.engine.models.family import Family
+from orchestrator.engine.models.granite import GraniteMoe
+from orchestrator.engine.models.qwen import Qwen2, Qwen3
+
+FAMILIES: dict[str, type[Family]] = {
+    "deepseek_v3": DeepSeek,
+    "deepseek_v32": DeepSeek,
+    "glm_moe_dsa": Glm5,
+    "granitemoe": GraniteMoe,
+    "llama": Family,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3,
+}

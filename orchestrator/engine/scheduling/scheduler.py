@@ -1,0 +1,218 @@
+"""Continuous batching for one attention group."""
+
+import time
+from bisect import insort
+from collections import deque
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from orchestrator.engine.scheduling.block_pool import BlockPool
+from orchestrator.engine.scheduling.sequence import Sequence
+from orchestrator.engine.scheduling.snapshots import Snapshots
+from orchestrator.engine.step import Chunk, GroupStep
+from orchestrator.spec.settings import Settings
+
+_arrival = attrgetter("arrival_s")
+
+
+@dataclass
+class Schedule:
+    """A group's next step. `budget` counts the rows that it can still take."""
+
+    budget: int
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    saves: list[tuple[int, int]] = field(default_factory=list)
+
+    def step(self) -> GroupStep:
+        return GroupStep(list(self.chunks.values()), self.restores, self.saves)
+
+
+class Scheduler:
+    """Decodes come first. Prompts share the rest of a step, oldest first.
+
+    A request is admitted when all its tokens' blocks are free. When a decode finds no block, the
+    newest sequence gives up its own and later resumes from whatever the prefix cache still holds.
+    `running` and `waiting` are in order of arrival.
+    """
+
+    def __init__(self, settings: Settings, dcp: int, num_blocks: int, num_state_slots: int) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
+        self.prefix_queried_tokens = 0
+        self.prefix_hit_tokens = 0
+        self.preemptions = 0
+        self._settings = settings
+        self._block_tokens = settings.block_size * dcp
+        # The MTP layer's KV at a position also depends on the token after it.
+        self._lookahead = 1 if settings.speculative_tokens else 0
+        self._free_seats = list(reversed(range(settings.max_num_seqs)))
+        snapshot_slots = range(settings.max_num_seqs, num_state_slots)
+        self._snapshots = Snapshots(snapshot_slots) if snapshot_slots else None
+
+    def cost(self, sequence: Sequence) -> tuple[int, int]:
+        """Of taking a sequence: how many go without a seat, then the tokens to hold and compute."""
+        others = [*self.running, *self.waiting]
+        unseated = max(0, len(others) + 1 - self._settings.max_num_seqs)
+        return unseated, self._work_left(sequence) + sum(len(other.tokens) for other in others)
+
+    def schedule(self) -> Schedule:
+        """The caller must run the result: its blocks already count as cached."""
+        schedule = Schedule(self._settings.max_num_batched_tokens)
+        preemptions = self.preemptions
+        self._schedule_decodes(schedule)
+        prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
+        # Just after a preemption, a new request would only be preempted in turn.
+        if self._free_seats and self.preemptions == preemptions:
+            prompts += self.waiting[: self._settings.max_num_seqs]
+        if prompts and schedule.budget:
+            self._schedule_prompts(sorted(prompts, key=_arrival), schedule)
+            # MLA takes the long chunks, at the end, down another path.
+            by_length = sorted(schedule.chunks.items(), key=lambda item: len(item[1].tokens))
+            schedule.chunks = dict(by_length)
+        self._plan_saves(schedule)
+        return schedule
+
+    def reserve_drafts(self, sequence: Sequence) -> int:
+        """How many drafts the sequence can verify next. Drafts preempt nobody."""
+        num_drafts = min(self._settings.speculative_tokens, sequence.num_remaining - 1)
+        while num_drafts > 0 and not self._grow(sequence, len(sequence.tokens) + num_drafts):
+            num_drafts -= 1
+        return max(0, num_drafts)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+            return
+        self._share_blocks(sequence, sequence.num_computed)
+        self.pool.release(sequence.blocks)
+        self._free_seats.append(sequence.seat)
+        self.running.remove(sequence)
+
+    def _schedule_decodes(self, schedule: Schedule) -> None:
+        queue = deque(sequence for sequence in self.running if sequence.num_pending == 1)
+        while queue and schedule.budget:
+            if self._grow(queue[0], len(queue[0].tokens)):
+                sequence = queue.popleft()
+                # Drafts never take the row of a sequence that is still to come.
+                del sequence.drafts[max(0, schedule.budget - len(queue) - 1) :]
+                self._run(sequence, schedule, 1)
+            else:
+                if queue[-1] is self.running[-1]:
+                    queue.pop()
+                self._preempt(self.running[-1])
+
+    def _schedule_prompts(self, prompts: list[Sequence], schedule: Schedule) -> None:
+        """While the oldest needs several steps, much shorter ones may have half of each.
+
+        Nobody is admitted past an oldest that waits for blocks, so it cannot starve.
+        """
+        oldest = prompts[0]
+        if self._admit(oldest, schedule) and oldest.num_pending > schedule.budget:
+            guaranteed = -(-schedule.budget // 2)
+            work = {sequence: self._work_left(sequence) for sequence in prompts}
+            for sequence in sorted(prompts, key=work.__getitem__):
+                if schedule.budget == guaranteed or 2 * work[sequence] > work[oldest]:
+                    break
+                if self._admit(sequence, schedule):
+                    self._run(sequence, schedule, schedule.budget - guaranteed)
+        admitting = True
+        for sequence in prompts:
+            if schedule.budget and sequence not in schedule.chunks:
+                admitting = admitting and self._admit(sequence, schedule)
+                if sequence in self.running:
+                    self._run(sequence, schedule, schedule.budget)
+
+    def _work_left(self, sequence: Sequence) -> int:
+        if sequence in self.running:
+            return sequence.num_pending
+        return len(sequence.tokens) - len(self._cached_blocks(sequence)) * self._block_tokens
+
+    def _admit(self, sequence: Sequence, schedule: Schedule) -> bool:
+        """Whether the sequence is running, or could be made to."""
+        if sequence in self.running:
+            return True
+        if not self._free_seats:
+            return False
+        cached = self._cached_blocks(sequence)
+        milestones = {len(cached), (len(sequence.tokens) - 1) // self._block_tokens}
+        if self._snapshots:
+            while cached and self._hash(sequence, len(cached) - 1) not in self._snapshots:
+                cached.pop()
+        num_new = self._blocks_for(len(sequence.tokens)) - len(cached)
+        if not self.pool.can_allocate(num_new, cached):
+            return False
+
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_arrival)
+        sequence.seat = self._free_seats.pop()
+        sequence.blocks = self.pool.allocate(num_new, cached)
+        sequence.num_sent_blocks = 0
+        sequence.num_shared_blocks = len(cached)
+        sequence.num_computed = len(cached) * self._block_tokens
+        if self._snapshots:
+            self._snapshots.begin(sequence.seat, {n * self._block_tokens for n in milestones})
+            if cached:
+                last_hash = self._hash(sequence, len(cached) - 1)
+                schedule.restores.append(self._snapshots.restore(sequence.seat, last_hash))
+        if sequence.queue_s is None:
+            sequence.queue_s = time.monotonic() - sequence.arrival_s
+            sequence.cached_tokens = sequence.num_computed
+            self.prefix_queried_tokens += len(sequence.tokens)
+            self.prefix_hit_tokens += sequence.num_computed
+        return True
+
+    def _run(self, sequence: Sequence, schedule: Schedule, max_tokens: int) -> None:
+        start = sequence.num_computed
+        end = min(len(sequence.tokens), start + max_tokens)
+        if self._snapshots:
+            end = self._snapshots.clip(sequence.seat, start, end)
+        tokens = sequence.tokens[start:end] + sequence.drafts
+        num_logits = 1 + len(sequence.drafts) if end == len(sequence.tokens) else 0
+        schedule.chunks[sequence] = sequence.chunk(start, tokens, num_logits)
+        schedule.budget -= len(tokens)
+        # A layer stores every row before it attends, so even this step's others may use these.
+        self._share_blocks(sequence, end)
+
+    def _plan_saves(self, schedule: Schedule) -> None:
+        """After the admissions, so that none of them restores a snapshot that is yet to be made."""
+        if not self._snapshots:
+            return
+        for sequence, chunk in schedule.chunks.items():
+            num_blocks, rest = divmod(chunk.end, self._block_tokens)
+            if not rest:
+                block_hash = self._hash(sequence, num_blocks - 1)
+                schedule.saves.append(self._snapshots.save(sequence.seat, chunk.end, block_hash))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.drafts = []
+        insort(self.waiting, sequence, key=_arrival)
+        self.preemptions += 1
+
+    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Give the sequence blocks for that many tokens, if there are enough."""
+        missing = self._blocks_for(num_tokens) - len(sequence.blocks)
+        if missing > 0:
+            if not self.pool.can_allocate(missing):
+                return False
+            sequence.blocks += self.pool.allocate(missing)
+        return True
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        # The last token always runs, for its logits.
+        reusable = range((len(sequence.tokens) - 1) // self._block_tokens)
+        return self.pool.lookup(self._hash(sequence, index) for index in reusable)
+
+    def _share_blocks(self, sequence: Sequence, num_stored: int) -> None:
+        num_full = min(num_stored, len(sequence.tokens) - self._lookahead) // self._block_tokens
+        while (index := sequence.num_shared_blocks) < num_full:
+            self.pool.share(sequence.blocks[index], self._hash(sequence, index))
+            sequence.num_shared_blocks += 1
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.block_hash(index, self._block_tokens, self._lookahead)
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_tokens)

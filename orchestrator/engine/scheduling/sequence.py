@@ -1,0 +1,83 @@
+"""A request inside the engine."""
+
+import hashlib
+import time
+from array import array
+from itertools import zip_longest
+
+from orchestrator.engine.sampling import Logits, Sampler
+from orchestrator.engine.step import Chunk
+from orchestrator.spec.generation import FinishReason, Output, Request
+
+
+class Sequence:
+    """The first `num_computed` of `tokens` are in the cache; `drafts` are guesses at the next."""
+
+    def __init__(self, request: Request, max_len: int, vocab_size: int) -> None:
+        self.id = request.id
+        self.tokens = [*request.prompt, *request.generated]
+        self.drafts: list[int] = []
+        self.num_computed = 0
+        self.finish_reason: FinishReason | None = None
+        self._sampler = Sampler(request, vocab_size)
+        self._stop_token_ids = request.sampling.stop_token_ids
+        self._max_len = min(max_len, len(request.prompt) + request.sampling.max_tokens)
+        self._hashes: list[bytes] = []
+
+        self.arrival_s = time.monotonic()
+        self.queue_s: float | None = None
+        self.cached_tokens = 0
+
+        self.seat = 0
+        self.blocks: list[int] = []
+        self.num_sent_blocks = 0
+        self.num_shared_blocks = 0
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def num_remaining(self) -> int:
+        """How many more tokens it may generate."""
+        return 0 if self.finish_reason else self._max_len - len(self.tokens)
+
+    def block_hash(self, index: int, block_tokens: int, lookahead: int) -> bytes:
+        """Names all tokens up to the end of a block, and `lookahead` more."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * block_tokens
+            tokens = array("i", self.tokens[start : start + block_tokens + lookahead])
+            parent = self._hashes[-1] if self._hashes else b""
+            self._hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return self._hashes[index]
+
+    def chunk(self, start: int, tokens: list[int], num_logits: int, hidden_row: int = 0) -> Chunk:
+        """Rows to run, with the blocks that the ranks have not yet heard of."""
+        first, self.num_sent_blocks = self.num_sent_blocks, len(self.blocks)
+        return Chunk(self.seat, start, tokens, num_logits, first, self.blocks[first:], hidden_row)
+
+    def advance(self, chunk: Chunk, logits: Logits) -> Output | None:
+        """Take in a chunk's result: sample its rows for as long as the drafts were right.
+
+        Each token is drawn as it would be without drafts, so they cannot change the output. The KV
+        of a rejected draft lies past `num_computed`, where no row looks and its owner next writes.
+        """
+        if not chunk.num_logits:
+            self.num_computed = chunk.end
+            return None
+        new_tokens = []
+        for row, draft in zip_longest(logits, self.drafts):
+            token = self._sampler.sample(row, self.tokens)
+            new_tokens.append(token)
+            self.tokens.append(token.id)
+            if token.id in self._stop_token_ids:
+                self.finish_reason = "stop"
+            elif not self.num_remaining:
+                self.finish_reason = "length"
+            if self.finish_reason or token.id != draft:
+                break
+        self.drafts = []
+        self.num_computed = len(self.tokens) - 1
+        return Output(
+            self.id, tuple(new_tokens), self.finish_reason, self.cached_tokens, self.queue_s or 0.0
+        )

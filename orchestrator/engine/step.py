@@ -1,0 +1,56 @@
+"""One pass through the model, as rank 0 describes it to every rank."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence, from position `start`. Each token is one row.
+
+    A sequence keeps its `seat` while it runs: its row of the page table, and its slot of recurrent
+    state. `new_blocks` go into that row from column `first_new_block`. The last `num_logits` rows
+    get logits. In a draft pass, `hidden_row` is where the previous pass left the first row's input.
+    """
+
+    seat: int
+    start: int
+    tokens: Sequence[int]
+    num_logits: int
+    first_new_block: int = 0
+    new_blocks: Sequence[int] = ()
+    hidden_row: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class GroupStep(NamedTuple):
+    """One attention group's work.
+
+    Recurrent state is copied between (source, target) slots: `restores` before the pass, and
+    `saves` after it.
+    """
+
+    chunks: Sequence[Chunk]
+    restores: Sequence[tuple[int, int]] = ()
+    saves: Sequence[tuple[int, int]] = ()
+
+
+class Step(NamedTuple):
+    """A `draft` pass runs the MTP layer instead of the model."""
+
+    groups: Sequence[GroupStep]
+    draft: bool = False
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+    @classmethod
+    def decode(cls, message: bytes | bytearray) -> "Step":
+        groups, draft = json.loads(message)
+        return cls(
+            [GroupStep([Chunk(*chunk) for chunk in chunks], *copies) for chunks, *copies in groups],
+            draft,
+        )
