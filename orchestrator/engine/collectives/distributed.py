@@ -1,13 +1,14 @@
 """Collectives through torch.distributed, for groups that span hosts."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
-from orchestrator.engine.collectives.group import CollectiveError, Group, Sizes
+from orchestrator.engine.collectives.group import CollectiveError, Group, Sizes, resized
 
 
 class GlooGroup(Group):
@@ -33,30 +34,36 @@ class GlooGroup(Group):
         self._backend = gloo(store, index, self.size, options)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        self._run(self._backend.allreduce, [x])
+        self._run("allreduce", [x])
         return x
 
-    def all_gather(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
-        shapes = [_resized(x, dim, size) for size in self._gathered_sizes(x, dim, sizes)]
-        return torch.cat(self._exchange([x] * self.size, shapes), dim)
+    def all_gather(
+        self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
+    ) -> Tensor:
+        sizes, out = self._gathering(x, dim, sizes, out)
+        shapes = [resized(x, dim, size) for size in sizes]
+        return torch.cat(self._exchange([x] * self.size, shapes), dim, out=out)
 
-    def all_to_all(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
-        parts = x.split_with_sizes(list(self._scattered_sizes(x, dim, sizes)), dim)
-        return torch.stack(self._exchange(parts, [parts[self.index].shape] * self.size))
+    def all_to_all(
+        self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
+    ) -> Tensor:
+        sizes, out = self._scattering(x, dim, sizes, out)
+        parts = x.split_with_sizes(list(sizes), dim)
+        return torch.stack(self._exchange(parts, [out.shape[1:]] * self.size), out=out)
 
     def close(self) -> None:
         self._backend = None
 
-    def _exchange(self, parts: Sequence[Tensor], shapes: Sequence[torch.Size]) -> list[Tensor]:
+    def _exchange(self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """Send part `i` to member `i`, and receive `shapes[i]` from it.
 
         Unlike gloo's ring gather this takes one hop and uneven parts. Bytes suit every type.
         """
         sent = torch.cat([part.reshape(-1) for part in parts])
-        counts = [shape.numel() for shape in shapes]
+        counts = [math.prod(shape) for shape in shapes]
         received = sent.new_empty(sum(counts))
         self._run(
-            self._backend.alltoall_base,
+            "alltoall_base",
             received.view(torch.uint8),
             sent.view(torch.uint8),
             [count * sent.itemsize for count in counts],
@@ -65,14 +72,12 @@ class GlooGroup(Group):
         pieces = received.split_with_sizes(counts)
         return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
-    def _run(self, collective: Callable[..., distributed.Work], *args: object) -> None:
+    def _run(self, collective: str, *arguments: object) -> None:
+        if self._backend is None:
+            raise self._has_left_error()
         try:
-            collective(*args).wait()
+            getattr(self._backend, collective)(*arguments).wait()
         except RuntimeError as error:
-            raise CollectiveError(f"One of ranks {self.ranks} died or stalled: {error}") from error
-
-
-def _resized(x: Tensor, dim: int, size: int) -> torch.Size:
-    shape = list(x.shape)
-    shape[dim] = size
-    return torch.Size(shape)
+            # Others may be waiting for this member, not the lost one. Leaving tells them at once.
+            self.close()
+            raise CollectiveError(f"One of ranks {self.ranks} died or stalled: {error}") from None

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from orchestrator.spec.errors import OrchestratorError
 
 Sizes = Sequence[int] | None
+Pair = tuple[Tensor, Tensor]
 
 
 class CollectiveError(OrchestratorError):
@@ -18,6 +20,7 @@ class Group(ABC):
     """Some of a replica's ranks. All make the same calls in the same order, from one thread.
 
     `sizes` gives each member's extent along `dim` where they differ; an extent may be 0.
+    A contiguous `out` may receive the result, but only the returned tensor is sure to hold it.
     """
 
     transport: str
@@ -32,8 +35,10 @@ class Group(ABC):
         """Sum contiguous float32 `x` in place and return it. Every member gets the same bits."""
 
     @abstractmethod
-    def all_gather(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
-        """Every member's `x`, of any type, concatenated along `dim`."""
+    def all_gather(
+        self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Every member's `x`, of any type and bit for bit, concatenated along `dim`."""
 
     def all_gather_pair(
         self,
@@ -42,33 +47,57 @@ class Group(ABC):
         dim: int,
         first_sizes: Sizes = None,
         second_sizes: Sizes = None,
-    ) -> tuple[Tensor, Tensor]:
+        out: Pair | tuple[None, None] = (None, None),
+    ) -> Pair:
         """Two `all_gather`s, behind one barrier where the transport and the tensors allow it."""
-        return self.all_gather(first, dim, first_sizes), self.all_gather(second, dim, second_sizes)
+        return (
+            self.all_gather(first, dim, first_sizes, out[0]),
+            self.all_gather(second, dim, second_sizes, out[1]),
+        )
 
     @abstractmethod
-    def all_to_all(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
+    def all_to_all(
+        self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
+    ) -> Tensor:
         """Split `x` along `dim`, send each member its part, and stack the parts received."""
 
     @abstractmethod
     def close(self) -> None:
         """Leave the group. Members that wait for this one get a `CollectiveError`."""
 
-    def _gathered_sizes(self, x: Tensor, dim: int, sizes: Sizes) -> Sequence[int]:
+    def warm_up(self) -> None:
+        """Run every collective once, so that the first request pays for no lazy set-up."""
+        row = torch.zeros(self.size, 8)
+        self.all_gather_pair(row, row.bfloat16(), dim=1)
+        self.all_to_all(row, dim=0)
+        self.all_reduce(row)
+
+    def _has_left_error(self) -> CollectiveError:
+        return CollectiveError(f"Rank {self.ranks[self.index]} has left ranks {self.ranks}.")
+
+    def _gathering(
+        self, x: Tensor, dim: int, sizes: Sizes, out: Tensor | None
+    ) -> tuple[Sequence[int], Tensor]:
+        """A gather's `sizes` and `out`, filled in."""
         if sizes is None:
-            return (x.shape[dim],) * self.size
-        if len(sizes) != self.size or sizes[self.index] != x.shape[dim]:
+            sizes = (x.shape[dim],) * self.size
+        elif len(sizes) != self.size or sizes[self.index] != x.shape[dim]:
             raise ValueError(
                 f"Member {self.index} of {self.size} holds {x.shape[dim]}, but sizes is {sizes}."
             )
-        return sizes
+        return sizes, x.new_empty(resized(x, dim, sum(sizes))) if out is None else out
 
-    def _scattered_sizes(self, x: Tensor, dim: int, sizes: Sizes) -> Sequence[int]:
+    def _scattering(
+        self, x: Tensor, dim: int, sizes: Sizes, out: Tensor | None
+    ) -> tuple[Sequence[int], Tensor]:
+        """An all-to-all's `sizes` and `out`, filled in."""
         if sizes is None:
             sizes = (x.shape[dim] // self.size,) * self.size
         if len(sizes) != self.size or sum(sizes) != x.shape[dim]:
             raise ValueError(f"Cannot split {x.shape[dim]} among {self.size} members as {sizes}.")
-        return sizes
+        if out is None:
+            out = x.new_empty(self.size, *resized(x, dim, sizes[self.index]))
+        return sizes, out
 
 
 class SoloGroup(Group):
@@ -79,11 +108,21 @@ class SoloGroup(Group):
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
-    def all_gather(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
+    def all_gather(
+        self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
+    ) -> Tensor:
         return x
 
-    def all_to_all(self, x: Tensor, dim: int, sizes: Sizes = None) -> Tensor:
+    def all_to_all(
+        self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
+    ) -> Tensor:
         return x[None]
 
     def close(self) -> None:
         pass
+
+
+def resized(x: Tensor, dim: int, size: int) -> list[int]:
+    shape = list(x.shape)
+    shape[dim] = size
+    return shape

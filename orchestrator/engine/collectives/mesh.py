@@ -1,19 +1,21 @@
 """How a rank finds its peers and chooses a transport for each group."""
 
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from torch import distributed
 
-from orchestrator.engine.collectives.channel import Channel, listen
+from orchestrator.engine import native
+from orchestrator.engine.collectives.channel import Channel
 from orchestrator.engine.collectives.distributed import GlooGroup
 from orchestrator.engine.collectives.group import CollectiveError, Group, SoloGroup
-
-if TYPE_CHECKING:
-    from orchestrator.engine.config import Rendezvous
+from orchestrator.engine.collectives.shared_memory import SharedMemoryGroup, share_file
+from orchestrator.engine.collectives.sockets import listen
+from orchestrator.engine.config import Rendezvous
 
 
 class Mesh:
@@ -24,7 +26,7 @@ class Mesh:
     share. Asking again returns the same object.
     """
 
-    def __init__(self, rendezvous: "Rendezvous", rank: int, timeout_s: float = 300.0) -> None:
+    def __init__(self, rendezvous: Rendezvous, rank: int, timeout_s: float = 300.0) -> None:
         self.rank = rank
         self.size = len(rendezvous.hosts)
         self._rendezvous = rendezvous
@@ -68,7 +70,17 @@ class Mesh:
         if len(ranks) == 1:
             return SoloGroup(ranks, index)
         store = distributed.PrefixStore(f"group {ranks}", self._store)
-        return GlooGroup(ranks, index, store, self._own_address(), self._timeout_s)
+        hosts = self._rendezvous.hosts
+        group: Group
+        if len({hosts[rank] for rank in ranks}) == 1 and (extension := native.extension()):
+            num_bytes = extension.exchange_bytes(len(ranks))
+            file = share_file(num_bytes, len(ranks), index, store, self._timeout_s)
+            has_own_core = hosts.count(hosts[self.rank]) <= (os.cpu_count() or 1)
+            group = SharedMemoryGroup(ranks, index, extension, file, has_own_core, self._timeout_s)
+        else:
+            group = GlooGroup(ranks, index, store, self._own_address(), self._timeout_s)
+        group.warm_up()
+        return group
 
     def _new_channel(self, ranks: tuple[int, ...]) -> Channel:
         if len(ranks) == 1:

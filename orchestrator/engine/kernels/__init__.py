@@ -2,6 +2,7 @@
 
 Each kernel runs natively for CPU tensors, and as its `reference` version otherwise. Tensors may be
 strided views as long as their last dimension is dense. `out`, where offered, receives the result.
+Any dimension may be empty. A native kernel gives a row the same bits whatever else is in its batch.
 """
 
 from orchestrator.engine.kernels.attention import (
@@ -9,7 +10,8 @@ from orchestrator.engine.kernels.attention import (
     paged_attention,
     sparse_attention,
 )
-from orchestrator.engine.kernels.linear import Linear
+from orchestrator.engine.kernels.delta_net import DeltaRule, causal_conv
+from orchestrator.engine.kernels.linear import BlockScales, Linear
 from orchestrator.engine.kernels.paged_kv import PagedKV
 from orchestrator.engine.kernels.rowwise import (
     add_rms_norm,
@@ -20,9 +22,12 @@ from orchestrator.engine.kernels.rowwise import (
 )
 
 __all__ = [
+    "BlockScales",
+    "DeltaRule",
     "Linear",
     "PagedKV",
     "add_rms_norm",
+    "causal_conv",
     "merge_attention",
     "paged_attention",
     "rms_norm",

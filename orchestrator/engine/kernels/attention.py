@@ -8,6 +8,7 @@ output 0 and the LSE -inf.
 import torch
 from torch import Tensor
 
+from orchestrator.engine import native
 from orchestrator.engine.kernels import reference
 from orchestrator.engine.kernels.paged_kv import PagedKV
 
@@ -32,6 +33,10 @@ def paged_attention(
     one sequence share their reads. Returns `[rows, heads, value_dim]`, or a partial `with_lse`.
     """
     out = _result(query, cache.value_dim + with_lse) if out is None else out
+    if kernels := native.kernels_for(query):
+        paging = cache.page_size, page_table, sequences, lengths
+        kernels.paged_attention(query, *cache.handles, *paging, scale, with_lse, out)
+        return out
     start = 0
     for count in sequences.unique_consecutive(return_counts=True)[1].tolist():
         rows = slice(start, start + count)
@@ -54,6 +59,9 @@ def sparse_attention(
 ) -> Tensor:
     """As `paged_attention`, but row `r` attends to the non-negative entries of `slots[r]`."""
     out = _result(query, cache.value_dim + with_lse) if out is None else out
+    if kernels := native.kernels_for(query):
+        kernels.sparse_attention(query, *cache.handles, slots, scale, with_lse, out)
+        return out
     for row, selected in enumerate(slots):
         rows, owned = slice(row, row + 1), selected >= 0
         _attend_in_chunks(query[rows], cache, selected[owned], owned.sum()[None], scale, out[rows])
@@ -64,9 +72,12 @@ def merge_attention(
     partials: Tensor, *, with_lse: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """Merge `[parts, rows, heads, value_dim + 1]` into attention over all the parts' tokens."""
-    _, rows, heads, width = partials.shape
     if out is None:
+        _, rows, heads, width = partials.shape
         out = partials.new_empty(rows, heads, width - 1 + with_lse)
+    if kernels := native.kernels_for(partials):
+        kernels.merge_attention(partials, with_lse, out)
+        return out
     return out.copy_(reference.merge_attention(partials)[..., : out.shape[2]])
 
 

@@ -1,33 +1,101 @@
 """Matrix products that keep weights in their stored type and accumulate in float32."""
 
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
+from orchestrator.engine import native
 from orchestrator.engine.kernels import reference
+
+PANEL_WIDTH = 32
+_TORCH_TILE_NUMBERS = 1 << 18
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    """An FP8 weight's number `[i, k]` is multiplied by `values[i, (k + offset) // block_size]`.
+
+    Every output feature has its own row, and the inputs an offset, so a weight may be cut anywhere
+    and joined to others.
+    """
+
+    values: Tensor
+    block_size: int
+    offset: int = 0
 
 
 class Linear:
-    """`x @ weight.T + bias`, for a float32, bfloat16 or float16 `weight` of `[out, in]`.
+    """`x @ weight.T + bias`, for a `weight` of `[out, in]`: float32, 16-bit, or FP8 with `scales`.
 
     A `weight` of `[groups, out, in]` maps `[rows, groups, in]` to `[rows, groups, out]`.
+    The weight is repacked, so drop other references to it.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, scales: BlockScales | None = None
+    ) -> None:
         self.out_features, self.in_features = weight.shape[-2:]
+        self._out_shape = weight.shape[:-1]
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._scales = None if scales is None else scales.values.float()
+        self._blocks = (0, 0) if scales is None else (scales.block_size, scales.offset)
         self._weight = weight
-        self._bias = None if bias is None else bias.float()
+        self._kernels = native.kernels_for(weight)
+        if self._kernels:
+            self._weight = _panels(weight)
+            self._scales = None if self._scales is None else _panels(self._scales)
+            self._handle = self._kernels.hold_weight(
+                self._weight, self._scales, self._bias, *self._blocks
+            )
 
     @property
     def nbytes(self) -> int:
-        return self._weight.nbytes + (0 if self._bias is None else self._bias.nbytes)
+        parts = self._weight, self._scales, self._bias
+        return sum(part.nbytes for part in parts if part is not None)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        result = reference.linear(x, self._weight, self._bias)
-        return result if out is None else out.copy_(result)
+        if out is None:
+            out = x.new_empty(x.shape[0], *self._out_shape)
+        if self._kernels:
+            self._kernels.linear(x, self._handle, self.out_features, out)
+            return out
+        # In tiles, so that no widened copy of a whole weight is ever held.
+        step = max(1, _TORCH_TILE_NUMBERS * self.out_features // max(1, self._weight.numel()))
+        for start in range(0, self.out_features, step):
+            tile = slice(start, start + step)
+            out[..., tile] = reference.linear(x, self._widened(tile))
+        return out if self._bias is None else out.add_(self._bias)
 
     def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
         """Rows of the weight as float32. An id outside it, which another rank holds, gives 0."""
-        held = (ids >= 0) & (ids < self.out_features)
         if out is None:
-            out = self._weight.new_empty(len(ids), self.in_features).float()
-        out.zero_()[held] = self._weight[ids[held]].float()
+            out = ids.new_empty(len(ids), self.in_features, dtype=torch.float32)
+        if self._kernels:
+            self._kernels.embed(ids, self._handle, self.out_features, out)
+        else:
+            held = (ids >= 0) & (ids < self.out_features)
+            out.zero_()[held] = self._widened(ids[held])
         return out
+
+    def _widened(self, features: slice | Tensor) -> Tensor:
+        numbers = self._weight[..., features, :]
+        if self._scales is None:
+            return numbers.float()
+        return reference.dequantize(numbers, self._scales[..., features, :], *self._blocks)
+
+
+def _panels(weight: Tensor) -> Tensor:
+    """`[groups, panel, in, PANEL_WIDTH]`, which the kernel reads from front to back."""
+    grouped = weight if weight.dim() == 3 else weight[None]
+    groups, width, depth = grouped.shape
+    if padding := -width % PANEL_WIDTH:
+        grouped = torch.cat([grouped, grouped.new_zeros(groups, padding, depth)], dim=1)
+    panels = (width + padding) // PANEL_WIDTH
+    # Two bfloat16 numbers share a word, from which a shift or a mask makes each a float32.
+    per_word = 2 if weight.dtype == torch.bfloat16 else 1
+    tiled = grouped.unflatten(1, (panels, per_word, PANEL_WIDTH // per_word))
+    packed = weight.new_empty(groups, panels, depth, PANEL_WIDTH // per_word, per_word)
+    for half in range(per_word):
+        packed[..., half] = tiled[:, :, half].transpose(2, 3)
+    return packed.flatten(3)

@@ -1,14 +1,48 @@
 """One layer's keys and values on one rank."""
 
+from functools import cached_property
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from orchestrator.engine import native
+from orchestrator.engine.kernels import reference
+
+
+class _Cached(NamedTuple):
+    """`numbers` is `[kv_heads, slots, dim]`. FP8 has `scales` of `[kv_heads, slots, block]`."""
+
+    numbers: Tensor
+    scales: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self if part is not None)
+
+    def narrowed(self, dim: int) -> "_Cached":
+        scales = None if self.scales is None else self.scales[..., : _scale_blocks(dim)]
+        return _Cached(self.numbers[..., :dim], scales)
+
+    def store(self, slots: Tensor, x: Tensor) -> None:
+        owned = slots >= 0
+        numbers = x[owned].transpose(0, 1)
+        if self.scales is not None:
+            numbers, self.scales[:, slots[owned]] = reference.quantize(numbers)
+        self.numbers[:, slots[owned]] = numbers.to(self.numbers.dtype)
+
+    def read(self, slots: Tensor) -> Tensor:
+        if self.scales is None:
+            return self.numbers[:, slots].transpose(0, 1).float()
+        return reference.dequantize(self.numbers[:, slots], self.scales[:, slots]).transpose(0, 1)
+
 
 class PagedKV:
-    """`keys` and `values` are `[kv_heads, slots, dim]`, where slot = page × page_size + offset.
+    """Tokens live in slots, where slot = page × page_size + offset.
 
     With `values_in_keys` (MLA) a value is the first `value_dim` numbers of its key, and takes no
-    memory. A cache of keys alone has `value_dim=0`.
+    memory. A cache of keys alone has `value_dim=0`. In FP8, every 128 numbers of one token's head
+    share a float32 scale, so what is stored for a token depends on no other token and no layout.
     """
 
     def __init__(
@@ -28,28 +62,49 @@ class PagedKV:
         self.key_dim = key_dim
         self.value_dim = value_dim
         self.values_in_keys = values_in_keys or value_dim == 0
-        shape = (kv_heads, num_pages * page_size)
-        # Left unwritten, so that the system commits a page only once a token lands in it.
-        self.keys = torch.empty(*shape, key_dim, dtype=dtype, device=device)
-        if self.values_in_keys:
-            self.values = self.keys[..., :value_dim]
-        else:
-            self.values = torch.empty(*shape, value_dim, dtype=dtype, device=device)
+
+        def allocate(dim: int) -> _Cached:
+            # Left unwritten, so that the system commits a page only once a token lands in it.
+            shape = (kv_heads, num_pages * page_size)
+            numbers = torch.empty(*shape, dim, dtype=dtype, device=device)
+            if dtype != reference.FP8:
+                return _Cached(numbers, None)
+            return _Cached(numbers, torch.empty(*shape, _scale_blocks(dim), device=device))
+
+        self._keys = allocate(key_dim)
+        self._values = (
+            self._keys.narrowed(value_dim) if self.values_in_keys else allocate(value_dim)
+        )
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + (0 if self.values_in_keys else self.values.nbytes)
+        return self._keys.nbytes + (0 if self.values_in_keys else self._values.nbytes)
+
+    @cached_property
+    def handles(self) -> tuple[object, object]:
+        """The keys and the values, as the native kernels take them."""
+        kernels = native.extension()
+        assert kernels
+        return kernels.hold_cached(*self._keys), kernels.hold_cached(*self._values)
 
     def store(self, slots: Tensor, keys: Tensor, values: Tensor | None = None) -> None:
         """Write `[rows, kv_heads, dim]` to `slots`, skipping rows whose slot is negative."""
-        owned = slots >= 0
-        self.keys[:, slots[owned]] = keys[owned].transpose(0, 1).to(self.keys.dtype)
-        if values is not None:
-            self.values[:, slots[owned]] = values[owned].transpose(0, 1).to(self.keys.dtype)
+        if kernels := native.kernels_for(keys):
+            kernels.store(keys, slots, self.handles[0])
+            if values is not None:
+                kernels.store(values, slots, self.handles[1])
+        else:
+            self._keys.store(slots, keys)
+            if values is not None:
+                self._values.store(slots, values)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values in `slots`, as float32 `[len(slots), kv_heads, dim]`."""
-        keys = self.keys[:, slots].transpose(0, 1).float()
+        keys = self._keys.read(slots)
         if self.values_in_keys:
             return keys, keys[..., : self.value_dim]
-        return keys, self.values[:, slots].transpose(0, 1).float()
+        return keys, self._values.read(slots)
+
+
+def _scale_blocks(dim: int) -> int:
+    return -(-dim // reference.KV_SCALE_BLOCK)

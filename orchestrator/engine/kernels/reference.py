@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+FP8 = torch.float8_e4m3fn
+KV_SCALE_BLOCK = 128
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
     if weight.dim() == 3:
-        return torch.einsum("rgi,goi->rgo", x, weight.float())
-    return functional.linear(x, weight.float(), bias)
+        return torch.einsum("rgi,goi->rgo", x, weight)
+    return functional.linear(x, weight)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -48,6 +51,66 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: 
 def merge_attention(partials: Tensor) -> Tensor:
     weights, lse = _softmax_with_lse(partials[..., -1:], dim=0)
     return torch.cat([(partials[..., :-1] * weights).sum(0), lse[0]], dim=-1)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 numbers, and for each block of the last dimension the scale that fits its peak."""
+    blocks = functional.pad(x, (0, -x.shape[-1] % KV_SCALE_BLOCK))
+    peaks = (
+        blocks.unflatten(-1, (blocks.shape[-1] // KV_SCALE_BLOCK, KV_SCALE_BLOCK)).abs().amax(-1)
+    )
+    limit = torch.finfo(FP8).max
+    scales = (peaks / limit).clamp_min(torch.finfo(torch.float32).tiny)
+    numbers = x / _spread(scales, KV_SCALE_BLOCK, 0, x.shape[-1])
+    return numbers.clamp(-limit, limit).to(FP8), scales
+
+
+def dequantize(
+    numbers: Tensor, scales: Tensor, block_size: int = KV_SCALE_BLOCK, offset: int = 0
+) -> Tensor:
+    return numbers.float() * _spread(scales, block_size, offset, numbers.shape[-1])
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, states: Tensor, sources: Tensor, targets: Tensor
+) -> None:
+    for row, (source, target) in enumerate(zip(sources.tolist(), targets.tolist(), strict=True)):
+        window = torch.cat([_prior(states, source), x[row, None]])
+        states[target] = window[1:]
+        x[row] = functional.silu((window * weight).sum(0))
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    rate: Tensor,
+    states: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> Tensor:
+    """Every argument but the last three is `[rows, heads, …]`."""
+    query, key = _unit_length(query) * query.shape[-1] ** -0.5, _unit_length(key)
+    output = torch.empty_like(value)
+    for row, (source, target) in enumerate(zip(sources.tolist(), targets.tolist(), strict=True)):
+        state = _prior(states, source) * decay[row, :, None, None]
+        change = (value[row] - torch.einsum("hk,hkv->hv", key[row], state)) * rate[row, :, None]
+        states[target] = state + key[row, :, :, None] * change[:, None]
+        output[row] = torch.einsum("hk,hkv->hv", query[row], states[target])
+    return output
+
+
+def _prior(states: Tensor, source: int) -> Tensor:
+    return states[source] if source >= 0 else torch.zeros_like(states[0])
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _spread(scales: Tensor, block_size: int, offset: int, width: int) -> Tensor:
+    return scales.repeat_interleave(block_size, -1)[..., offset : offset + width]
 
 
 def _softmax_with_lse(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:

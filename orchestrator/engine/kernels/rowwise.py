@@ -2,27 +2,38 @@
 
 from torch import Tensor
 
+from orchestrator.engine import native
 from orchestrator.engine.kernels import reference
 from orchestrator.engine.kernels.paged_kv import PagedKV
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
     """Normalise the last dimension of `[rows, dim]` or `[rows, heads, dim]`. `out` may be `x`."""
-    result = reference.rms_norm(x, weight, eps)
-    return result if out is None else out.copy_(result)
+    out = x.new_empty(x.shape) if out is None else out
+    if kernels := native.kernels_for(x):
+        kernels.rms_norm(x, None, weight, eps, out)
+        return out
+    return out.copy_(reference.rms_norm(x, weight, eps))
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor | None = None
 ) -> Tensor:
     """Add `x` to `residual` in place, and return the sum's norm. `out` may be `x`."""
+    out = x.new_empty(x.shape) if out is None else out
+    if kernels := native.kernels_for(x):
+        kernels.rms_norm(x, residual, weight, eps, out)
+        return out
     return rms_norm(residual.add_(x), weight, eps, out)
 
 
 def silu_and_mul(gate_up: Tensor, out: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, for `[rows, 2 × width]` with the gate first."""
-    result = reference.silu_and_mul(gate_up)
-    return result if out is None else out.copy_(result)
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2) if out is None else out
+    if kernels := native.kernels_for(gate_up):
+        kernels.silu_and_mul(gate_up, out)
+        return out
+    return out.copy_(reference.silu_and_mul(gate_up))
 
 
 def rope(x: Tensor, cos_sin: Tensor, *, interleaved: bool = False) -> None:
@@ -31,7 +42,10 @@ def rope(x: Tensor, cos_sin: Tensor, *, interleaved: bool = False) -> None:
     `cos_sin` is `[rows, rotary_dim]`: each row's cosines, then its sines. Pairs are half of
     `rotary_dim` apart, or neighbours if `interleaved`.
     """
-    reference.rope(x, cos_sin, interleaved)
+    if kernels := native.kernels_for(x):
+        kernels.rope(x, cos_sin, interleaved)
+    else:
+        reference.rope(x, cos_sin, interleaved)
 
 
 def rope_and_store(
@@ -50,12 +64,17 @@ def rope_and_store(
     and key head if given weights, rotates them, stores keys and values as `PagedKV.store` does,
     and returns the queries as `[rows, heads, dim]`.
     """
-    heads = qkv.shape[1] // cache.key_dim - 2 * cache.kv_heads
-    by_head = qkv.unflatten(1, (-1, cache.key_dim))
-    query, keys, values = by_head.split_with_sizes([heads, cache.kv_heads, cache.kv_heads], dim=1)
+    if out is None:
+        heads = qkv.shape[1] // cache.key_dim - 2 * cache.kv_heads
+        out = qkv.new_empty(len(qkv), heads, cache.key_dim)
+    if kernels := native.kernels_for(qkv):
+        kernels.rope_and_store(qkv, cos_sin, *cache.handles, slots, query_norm, key_norm, eps, out)
+        return out
+    counts = [out.shape[1], cache.kv_heads, cache.kv_heads]
+    query, keys, values = qkv.unflatten(1, (sum(counts), cache.key_dim)).split_with_sizes(counts, 1)
     for x, norm in (query, query_norm), (keys, key_norm):
         if norm is not None:
             rms_norm(x, norm, eps, out=x)
         rope(x, cos_sin)
     cache.store(slots, keys, values)
-    return query.contiguous() if out is None else out.copy_(query)
+    return out.copy_(query)

@@ -1,0 +1,14 @@
+// Included last inside an instruction set's namespace: the kernels, built from its primitives.
+
+#include "vector_math.h"
+
+#include "attention.h"
+#include "cache.h"
+#include "delta_net.h"
+#include "linear.h"
+#include "rowwise.h"
+
+constexpr Kernels table = {
+    name, linear, embed, rms_norm, silu_and_mul, rope, store_in_cache, attend, merge_attention,
+    causal_conv, gated_delta_rule,
+};

@@ -1,0 +1,23 @@
+// Included inside an instruction set's namespace, which has set `lanes` and goes on to define:
+//
+//   fma(a, b, c)                  a × b + c
+//   load(p)                       `lanes` numbers of each narrow format, as floats
+//   sum_within_quads(a, b, c, d)  in each run of four lanes, the sums of a's, b's, c's and d's run
+//   sum_across_quads(v)           in run i, the sum of the runs of v[i]
+
+using Vec = float __attribute__((vector_size(4 * lanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * lanes)));
+
+// FP8 loads as the float16 with the same bits, which is 256 times too small. Its scale makes up.
+constexpr short float8_in_float16 = short(0xbf80);
+constexpr float float8_load_factor = 256.0f;
+
+inline Vec splat(float x) { return x - Vec{}; }
+
+inline Vec load(const float* p) {
+  Vec v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
+}
+
+inline void store(float* p, Vec v) { __builtin_memcpy(p, &v, sizeof v); }

@@ -1,0 +1,285 @@
+// The kernels' Python entry points. Everything that a kernel relies on is checked here.
+#include "binding.h"
+
+#include "../kernels/kernels.h"
+
+namespace dcp {
+namespace {
+
+constexpr Type f32 = Type::float32, i32 = Type::int32;
+constexpr Index no_lower_limit = std::numeric_limits<std::int32_t>::min();
+
+const Kernels* active = portable_kernels();
+
+std::vector<const Kernels*> supported() {
+  std::vector<const Kernels*> tables;
+  for (const Kernels* table : {avx512_kernels(), avx2_kernels(), portable_kernels()})
+    if (table) tables.push_back(table);
+  return tables;
+}
+
+PyObject* instruction_sets() {
+  Object names(PyList_New(0));
+  for (const Kernels* table : supported())
+    if (PyList_Append(names, Object(PyUnicode_FromString(table->name))) < 0) throw PythonError();
+  return names.release();
+}
+
+void use_instruction_set(PyObject* name) {
+  require(PyUnicode_Check(name), "An instruction set's name is a string.");
+  for (const Kernels* table : supported())
+    if (PyUnicode_CompareWithASCIIString(name, table->name) == 0) return void(active = table);
+  require(false, "This processor lacks that instruction set.");
+}
+
+void expect_indices(const char* name, const View& indices, Index count, Index low, Index end) {
+  expect(name, indices, i32, {count});
+  expect_within(name, indices.at<std::int32_t>(), count, low, end);
+}
+
+void expect_floats(const View& view) {
+  require(view.type != Type::other && view.type != i32,
+          "Stored numbers must be float32, bfloat16, float16 or float8_e4m3fn.");
+}
+
+View with_heads(const View& x) { return x.dims == 2 ? x.unsqueeze(1) : x; }
+
+// Weights and caches are checked once and kept in a capsule, beside the tensors that they borrow.
+template <class T>
+struct Held {
+  T value;
+  Object tensors;
+};
+
+template <class T>
+constexpr const char* capsule_name = std::is_same_v<T, Weight> ? "weight" : "cached";
+
+template <class T>
+const T& held(PyObject* capsule) {
+  const void* pointer = PyCapsule_GetPointer(capsule, capsule_name<T>);
+  if (!pointer) throw PythonError();
+  return static_cast<const Held<T>*>(pointer)->value;
+}
+
+template <class T>
+PyObject* hold(const T& value, PyObject* tensors) {
+  const auto destroy = [](PyObject* capsule) {
+    delete static_cast<Held<T>*>(PyCapsule_GetPointer(capsule, capsule_name<T>));
+  };
+  return PyCapsule_New(new Held<T>{value, Object(tensors)}, capsule_name<T>, destroy);
+}
+
+PyObject* hold_weight(PyObject* panels, PyObject* scales, PyObject* bias, Index block_size,
+                      Index block_offset) {
+  Weight weight = {{}, {}, {}, block_size, block_offset};
+  convert(panels, weight.panels);
+  convert(scales, weight.scales);
+  convert(bias, weight.bias);
+  const Index* shape = weight.panels.shape;
+  expect_floats(weight.panels);
+  expect("panels", weight.panels, weight.panels.type, {any, any, any, panel_width});
+  if (weight.panels.type == Type::float8) {
+    require(0 <= block_offset && block_offset < block_size, "An offset lies within its block.");
+    const Index blocks = ceil_div(block_offset + shape[2], block_size);
+    expect("scales", weight.scales, f32, {shape[0], shape[1], blocks, panel_width});
+  }
+  require(weight.panels.dense_from(0) && weight.scales.dense_from(0), "Panels are contiguous.");
+  return hold(weight, PyTuple_Pack(3, panels, scales, bias));
+}
+
+PyObject* hold_cached(PyObject* numbers, PyObject* scales) {
+  Cached cached;
+  convert(numbers, cached.numbers);
+  convert(scales, cached.scales);
+  const Index* shape = cached.numbers.shape;
+  expect_floats(cached.numbers);
+  expect("numbers", cached.numbers, cached.numbers.type, {any, any, any});
+  if (cached.numbers.type == Type::float8)
+    expect("scales", cached.scales, f32, {shape[0], shape[1], ceil_div(shape[2], kv_scale_block)});
+  return hold(cached, PyTuple_Pack(2, numbers, scales));
+}
+
+void linear(View x, PyObject* packed, Index out_features, View out) {
+  const Weight& weight = held<Weight>(packed);
+  const Index* shape = weight.panels.shape;
+  x = with_heads(x), out = with_heads(out);
+  require(ceil_div(out_features, panel_width) == shape[1], "The panels hold other features.");
+  expect("x", x, f32, {any, shape[0], shape[2]});
+  expect("out", out, f32, {x.shape[0], shape[0], out_features});
+  if (weight.bias) expect("bias", weight.bias, f32, {out_features});
+  WithoutGil unlocked;
+  active->linear(x, weight, out);
+}
+
+void embed(View ids, PyObject* packed, Index out_features, View out) {
+  const Weight& weight = held<Weight>(packed);
+  const Index* shape = weight.panels.shape;
+  require(shape[0] == 1 && ceil_div(out_features, panel_width) == shape[1],
+          "The panels hold other features.");
+  expect("ids", ids, i32, {any});
+  expect("out", out, f32, {ids.shape[0], shape[2]});
+  active->embed(ids, weight, out_features, out);
+}
+
+void rms_norm(View x, View residual, View weight, double eps, View out) {
+  x = with_heads(x), residual = with_heads(residual), out = with_heads(out);
+  expect("x", x, f32, {any, any, any});
+  if (residual) expect("residual", residual, f32, {x.shape[0], x.shape[1], x.shape[2]});
+  expect("weight", weight, f32, {x.shape[2]});
+  expect("out", out, f32, {x.shape[0], x.shape[1], x.shape[2]});
+  active->rms_norm(x, residual, weight, eps, out);
+}
+
+void silu_and_mul(View gate_up, View out) {
+  expect("out", out, f32, {any, any});
+  expect("gate_up", gate_up, f32, {out.shape[0], 2 * out.shape[1]});
+  active->silu_and_mul(gate_up, out);
+}
+
+void expect_rotation(const View& cos_sin, const View& x) {
+  expect("cos_sin", cos_sin, f32, {x.shape[0], any});
+  require(cos_sin.shape[1] % 2 == 0 && cos_sin.shape[1] <= x.shape[2],
+          "The rotary dimension must be even, and at most a head's.");
+}
+
+void rope(View x, View cos_sin, Index interleaved) {
+  expect("x", x, f32, {any, any, any});
+  expect_rotation(cos_sin, x);
+  active->rope(x, cos_sin, interleaved, x);
+}
+
+void store(View x, View slots, PyObject* cached) {
+  const Cached& cache = held<Cached>(cached);
+  expect("x", x, f32, {any, cache.numbers.shape[0], cache.numbers.shape[2]});
+  expect_indices("slots", slots, x.shape[0], no_lower_limit, cache.numbers.shape[1]);
+  active->store(x, slots, cache);
+}
+
+std::pair<const Cached&, const Cached&> keys_and_values(PyObject* keys, PyObject* values) {
+  const Cached &first = held<Cached>(keys), &second = held<Cached>(values);
+  require(std::equal(first.numbers.shape, first.numbers.shape + 2, second.numbers.shape),
+          "Keys and values must have the same heads and slots.");
+  return {first, second};
+}
+
+void rope_and_store(View qkv, View cos_sin, PyObject* cached_keys, PyObject* cached_values,
+                    View slots, View query_norm, View key_norm, double eps, View out) {
+  const auto [keys, values] = keys_and_values(cached_keys, cached_values);
+  const Index kv_heads = keys.numbers.shape[0], dim = keys.numbers.shape[2];
+  require(values.numbers.shape[2] == dim, "Keys and values must be equally wide.");
+  expect("out", out, f32, {any, any, dim});
+  const Index rows = out.shape[0], heads = out.shape[1];
+  expect("qkv", qkv, f32, {rows, (heads + 2 * kv_heads) * dim});
+  expect_rotation(cos_sin, out);
+  expect_indices("slots", slots, rows, no_lower_limit, keys.numbers.shape[1]);
+  if (query_norm) expect("query_norm", query_norm, f32, {dim});
+  if (key_norm) expect("key_norm", key_norm, f32, {dim});
+
+  View by_head = qkv.unsqueeze(1);
+  by_head.stride[1] = by_head.shape[2] = dim;
+  const View query = by_head.narrow(1, 0, heads), key = by_head.narrow(1, heads, kv_heads);
+  if (query_norm) active->rms_norm(query, {}, query_norm, eps, query);
+  if (key_norm) active->rms_norm(key, {}, key_norm, eps, key);
+  active->rope(query, cos_sin, false, out);
+  active->rope(key, cos_sin, false, key);
+  active->store(key, slots, keys);
+  active->store(by_head.narrow(1, heads + kv_heads, kv_heads), slots, values);
+}
+
+void attend(const View& query, const Cached& keys, const Cached& values, const Visible& visible,
+            float scale, Index with_lse, const View& out) {
+  const Index kv_heads = keys.numbers.shape[0], heads = query.shape[1];
+  require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0),
+          "Every KV head needs equally many query heads.");
+  expect("out", out, f32, {query.shape[0], heads, values.numbers.shape[2] + bool(with_lse)});
+  WithoutGil unlocked;
+  active->attend(query, keys, values, visible, scale, out);
+}
+
+void paged_attention(View query, PyObject* cached_keys, PyObject* cached_values, Index page_size,
+                     View page_table, View sequences, View lengths, double scale, Index with_lse,
+                     View out) {
+  const auto [keys, values] = keys_and_values(cached_keys, cached_values);
+  expect("query", query, f32, {any, any, keys.numbers.shape[2]});
+  expect("page_table", page_table, i32, {any, any});
+  require(page_size > 0, "A page holds at least one token.");
+  const Index rows = query.shape[0];
+  expect_indices("sequences", sequences, rows, 0, page_table.shape[0]);
+  expect_indices("lengths", lengths, rows, 0, page_table.shape[1] * page_size + 1);
+  const std::int32_t* sequence = sequences.at<std::int32_t>();
+  for (Index row = 0, checked = 0; row < rows; row++) {
+    if (row > 0 && sequence[row] != sequence[row - 1]) checked = 0;
+    const Index pages = ceil_div(*lengths.at<std::int32_t>(row), page_size);
+    expect_within("page_table", page_table.at<std::int32_t>(sequence[row]) + checked,
+                  pages - checked, 0, keys.numbers.shape[1] / page_size);
+    checked = std::max(checked, pages);
+  }
+  attend(query, keys, values, {page_table, sequences, lengths, page_size, {}}, scale, with_lse, out);
+}
+
+void sparse_attention(View query, PyObject* cached_keys, PyObject* cached_values, View slots,
+                      double scale, Index with_lse, View out) {
+  const auto [keys, values] = keys_and_values(cached_keys, cached_values);
+  expect("query", query, f32, {any, any, keys.numbers.shape[2]});
+  expect("slots", slots, i32, {query.shape[0], any});
+  for (Index row = 0; row < slots.shape[0]; row++)
+    expect_within("slots", slots.at<std::int32_t>(row), slots.shape[1], no_lower_limit,
+                  keys.numbers.shape[1]);
+  attend(query, keys, values, {{}, {}, {}, 0, slots}, scale, with_lse, out);
+}
+
+void merge_attention(View partials, Index with_lse, View out) {
+  expect("partials", partials, f32, {any, any, any, any});
+  const Index* shape = partials.shape;
+  require(shape[3] > 0, "A partial ends with its LSE.");
+  expect("out", out, f32, {shape[1], shape[2], shape[3] - !with_lse});
+  active->merge_attention(partials, out);
+}
+
+void expect_state_slots(const View& states, const View& sources, const View& targets, Index rows) {
+  require(states.dense_from(1), "A slot's state must be contiguous.");
+  expect_indices("sources", sources, rows, no_lower_limit, states.shape[0]);
+  expect_indices("targets", targets, rows, 0, states.shape[0]);
+}
+
+void causal_conv(View x, View weight, View states, View sources, View targets) {
+  expect("x", x, f32, {any, any});
+  expect("states", states, f32, {any, any, x.shape[1]});
+  expect("weight", weight, f32, {states.shape[1] + 1, x.shape[1]});
+  expect_state_slots(states, sources, targets, x.shape[0]);
+  WithoutGil unlocked;
+  active->causal_conv(x, weight, states, sources, targets);
+}
+
+void gated_delta_rule(View qkv, View gates, View key_heads, View decay_rate, View step_bias,
+                      View norm, double eps, View states, View sources, View targets, View out) {
+  expect("states", states, f32, {any, any, any, any});
+  const Index heads = states.shape[1], key_dim = states.shape[2], value_dim = states.shape[3];
+  expect("qkv", qkv, f32, {any, any});
+  const Index rows = qkv.shape[0], key_floats = qkv.shape[1] - heads * value_dim;
+  require(key_dim > 0 && key_floats >= 0 && key_floats % (2 * key_dim) == 0,
+          "qkv must hold whole query, key and value heads.");
+  expect("gates", gates, f32, {rows, heads * (value_dim + 2)});
+  expect_indices("key_heads", key_heads, heads, 0, key_floats / (2 * key_dim));
+  expect("decay_rate", decay_rate, f32, {heads});
+  expect("step_bias", step_bias, f32, {heads});
+  expect("norm", norm, f32, {value_dim});
+  expect("out", out, f32, {rows, heads * value_dim});
+  expect_state_slots(states, sources, targets, rows);
+  const DeltaNet net = {key_heads, decay_rate, step_bias, norm, float(eps)};
+  WithoutGil unlocked;
+  active->gated_delta_rule(qkv, gates, net, states, sources, targets, out);
+}
+
+}  // namespace
+
+PyMethodDef kernel_methods[] = {
+    METHOD(instruction_sets), METHOD(use_instruction_set), METHOD(hold_weight),
+    METHOD(hold_cached),      METHOD(linear),              METHOD(embed),
+    METHOD(rms_norm),         METHOD(silu_and_mul),        METHOD(rope),
+    METHOD(store),            METHOD(rope_and_store),      METHOD(paged_attention),
+    METHOD(sparse_attention), METHOD(merge_attention),     METHOD(causal_conv),
+    METHOD(gated_delta_rule), {},
+};
+
+}  // namespace dcp

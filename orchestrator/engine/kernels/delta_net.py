@@ -1,0 +1,77 @@
+"""Gated DeltaNet's two recurrences.
+
+Row `r` goes on from the state in slot `sources[r]`, or from zeros if that is negative, and leaves
+the next state in slot `targets[r]`. Rows run in order. So one call starts, continues, restores and
+snapshots any number of sequences, and a result does not depend on how a prompt was chunked.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from orchestrator.engine import native
+from orchestrator.engine.kernels import reference
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, states: Tensor, sources: Tensor, targets: Tensor
+) -> None:
+    """Convolve each channel of `[rows, channels]` with its past and apply SiLU, in place.
+
+    `weight` is `[taps, channels]`, and `states` is `[slots, taps - 1, channels]`.
+    """
+    if kernels := native.kernels_for(x):
+        kernels.causal_conv(x, weight, states, sources, targets)
+    else:
+        reference.causal_conv(x, weight, states, sources, targets)
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule and its gated norm. All but `norm` have one entry a value head.
+
+    `key_heads` says which of the query and key heads in `qkv` each value head uses.
+    """
+
+    key_heads: Tensor
+    decay_rate: Tensor
+    step_bias: Tensor
+    norm: Tensor
+    eps: float
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        states: Tensor,
+        sources: Tensor,
+        targets: Tensor,
+        out: Tensor,
+    ) -> Tensor:
+        """`states` is `[slots, heads, key_dim, value_dim]`; `out` is `[rows, heads × value_dim]`.
+
+        A row of `qkv` holds the query, key and value heads. A row of `gates` holds the output
+        gates, then each head's write strength, then each head's time step.
+        """
+        if kernels := native.kernels_for(qkv):
+            weights = self.key_heads, self.decay_rate, self.step_bias, self.norm, self.eps
+            kernels.gated_delta_rule(qkv, gates, *weights, states, sources, targets, out)
+            return out
+        _, heads, key_dim, value_dim = states.shape
+        key_width = (qkv.shape[1] - out.shape[1]) // 2
+        query, key, value = qkv.split_with_sizes([key_width, key_width, out.shape[1]], 1)
+        output_gate, strength, step = gates.split_with_sizes([out.shape[1], heads, heads], 1)
+        mixed = reference.delta_rule(
+            query.unflatten(1, (key_width // key_dim, key_dim))[:, self.key_heads],
+            key.unflatten(1, (key_width // key_dim, key_dim))[:, self.key_heads],
+            value.unflatten(1, (heads, value_dim)),
+            torch.exp(-self.decay_rate * functional.softplus(step + self.step_bias)),
+            strength.sigmoid(),
+            states,
+            sources,
+            targets,
+        )
+        normed = reference.rms_norm(mixed, self.norm, self.eps).flatten(1)
+        return torch.mul(normed, functional.silu(output_gate), out=out)

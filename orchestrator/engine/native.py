@@ -1,0 +1,44 @@
+"""The compiled extension, where this installation has one. Without it the engine runs on torch."""
+
+import functools
+import importlib
+import os
+import warnings
+from types import ModuleType
+
+from torch import Tensor
+
+from orchestrator.spec.errors import BadInputError
+
+CHOICE_VARIABLE = "ORCHESTRATOR_KERNELS"
+
+
+@functools.cache
+def extension() -> ModuleType | None:
+    """Loaded once, with the best instruction set that the processor has or the one asked for."""
+    choice = os.environ.get(CHOICE_VARIABLE)
+    if choice == "torch":
+        return None
+    try:
+        module = importlib.import_module("orchestrator.engine._native")
+    except ImportError as error:
+        warnings.warn(
+            f"The engine's native kernels are missing ({error}), so it runs on plain torch and "
+            "gloo, several times slower. Install a C++17 compiler and Python's headers, then "
+            "reinstall dcp-orchestrator with pip's --force-reinstall --no-deps --no-cache-dir.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+    available = module.instruction_sets()
+    if choice and choice not in available:
+        raise BadInputError(
+            f"{CHOICE_VARIABLE}={choice} cannot run on this processor. "
+            f"Unset it, or choose one of {', '.join(available)}, torch."
+        )
+    module.use_instruction_set(choice or available[0])
+    return module
+
+
+def kernels_for(x: Tensor) -> ModuleType | None:
+    return extension() if x.is_cpu else None
