@@ -30,6 +30,8 @@ class Calibration:
     """A further factor where the device cannot multiply in the weights' own format."""
     attention_efficiency: float
     decode_attention_efficiency: float
+    untuned_attention_efficiency: float
+    """The same for MLA on GPUs that have only a generic kernel for it."""
     routing_spread: float
     """The share of its experts that a router seems to choose among, since some are popular."""
 

@@ -1,7 +1,7 @@
 """How long one engine step takes: rooflines for its kernels, plus collectives and the host."""
 
 from dataclasses import dataclass
-from math import ceil, hypot, log, log2, sqrt
+from math import hypot, log, log2, sqrt
 
 from orchestrator.planner.latency.calibration import Calibration
 from orchestrator.planner.latency.scans import Scan
@@ -102,17 +102,17 @@ class StepTimer:
     def _decode_attention_s(self, scan: Scan, batch: Batch) -> float:
         if not batch.sequences:
             return 0.0
-        sequences = hypot(batch.sequences, self.constants.idle_streams / scan.kv_heads)
+        constants = self.constants
+        sequences = hypot(batch.sequences, constants.idle_streams / scan.kv_heads)
         tokens = sequences * min(batch.context, scan.reach) / scan.dcp
         # Rows of one sequence share a read, and a tile, unless each picks its own tokens.
         reads, rows = (batch.rows, 1) if scan.sparse else (1, batch.rows)
-        heads = ceil(scan.heads * rows / scan.tile) * scan.tile
-        peak_flops = scan.peak_flops * self.constants.decode_attention_efficiency
+        efficiency = constants.decode_attention_efficiency
+        if scan.untuned:
+            efficiency = constants.untuned_attention_efficiency
         return reads * self._roofline_s(
-            tokens
-            * (scan.read_bytes + rows * scan.score_bytes)
-            / self.constants.kv_read_efficiency,
-            tokens * heads * scan.decode_flops / peak_flops,
+            tokens * (scan.read_bytes + rows * scan.score_bytes) / constants.kv_read_efficiency,
+            tokens * scan.padded_heads(rows) * scan.decode_flops / (scan.peak_flops * efficiency),
         )
 
     def _prefill_attention_s(self, scan: Scan, batch: Batch) -> float:

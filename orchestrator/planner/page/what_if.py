@@ -1,0 +1,40 @@
+"""The plan's model and devices under other loads, which the charts are drawn from."""
+
+from dataclasses import replace
+
+from orchestrator.backends import backend_for
+from orchestrator.planner.assumptions import pose
+from orchestrator.planner.sizing import size
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Candidate, Plan, Prediction
+from orchestrator.spec.settings import PartialSettings, Settings
+
+
+class WhatIf:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._backend = backend_for(plan.job)
+
+    def predicted(
+        self, layout: Layout, like: Settings, input_len: int, clients: int
+    ) -> Prediction | None:
+        """With the batch limits that the planner would choose, or None if no request fits."""
+        workload = replace(
+            self.plan.workload,
+            input_len=input_len,
+            concurrency=clients,
+            request_rate=None,
+            ttft_ms=None,
+            tpot_ms=None,
+        )
+        pinned = PartialSettings(
+            max_model_len=input_len + workload.output_len,
+            dtype=like.dtype,
+            weights_dtype=like.weights_dtype,
+            kv_dtype=like.kv_dtype,
+            memory_utilization=like.memory_utilization,
+            kv_cache_bytes=like.kv_cache_bytes,
+            speculative_tokens=like.speculative_tokens,
+        )
+        outcome = size(pose(self._backend, workload, pinned), layout)
+        return outcome.predicted if isinstance(outcome, Candidate) else None
