@@ -1,3 +1,48 @@
 """Plan, place and serve LLM replicas with tensor, expert and decode context parallelism."""
 
-__version__ = "0.1.0"
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.spec.errors import BadInputError, OrchestratorError
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Candidate, NoLayoutError, Plan
+from orchestrator.spec.version import VERSION
+from orchestrator.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from orchestrator.api import (
+        load_plan,
+        plan,
+        plan_from_json,
+        plan_to_json,
+        recheck,
+        replan,
+        save_plan,
+    )
+
+__version__ = VERSION
+
+__all__ = [
+    "BadInputError",
+    "Candidate",
+    "Layout",
+    "NoLayoutError",
+    "OrchestratorError",
+    "Plan",
+    "Workload",
+    "load_plan",
+    "plan",
+    "plan_from_json",
+    "plan_to_json",
+    "recheck",
+    "replan",
+    "save_plan",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The planner loads on first use, so that a rank of the engine never imports it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from orchestrator import api
+
+    return getattr(api, name)

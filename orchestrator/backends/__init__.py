@@ -1,1 +1,62 @@
-"""One module an engine: the layouts it takes, and its command line."""
+"""One module an engine: which layouts it takes, what memory it needs, and its command line."""
+
+from orchestrator.backends.contract import Backend
+from orchestrator.backends.hosts import HEAD_ADDRESS, HEAD_PORT, HEAD_RPC_PORT, hosts_per_replica
+from orchestrator.backends.in_house import InHouse
+from orchestrator.backends.lmdeploy import LmDeploy
+from orchestrator.backends.sglang import SgLang
+from orchestrator.backends.vllm_cpu import VllmCpu
+from orchestrator.backends.vllm_gpu import VllmGpu
+from orchestrator.backends.vllm_tpu import VllmTpu
+from orchestrator.spec.devices import DeviceKind
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.plan import Candidate, Job, Plan, Process
+from orchestrator.spec.spelling import suggestion
+
+__all__ = [
+    "ENGINES",
+    "HEAD_ADDRESS",
+    "HEAD_PORT",
+    "HEAD_RPC_PORT",
+    "Backend",
+    "backend_class",
+    "backend_for",
+    "default_engine",
+    "hosts_per_replica",
+    "processes",
+]
+
+ENGINES: dict[str, dict[DeviceKind, type[Backend]]] = {
+    "vllm": {"gpu": VllmGpu, "tpu": VllmTpu, "cpu": VllmCpu},
+    "builtin": {"cpu": InHouse},
+    "sglang": {"gpu": SgLang},
+    "lmdeploy": {"gpu": LmDeploy},
+}
+
+
+def default_engine(kind: DeviceKind) -> str:
+    return "builtin" if kind == "cpu" else "vllm"
+
+
+def backend_class(engine: str, kind: DeviceKind) -> type[Backend]:
+    if engine not in ENGINES:
+        raise BadInputError(
+            f"Unknown engine {engine[:40]!r}.{suggestion(engine, ENGINES)} "
+            f"Use one of {', '.join(ENGINES)}."
+        )
+    if kind not in ENGINES[engine]:
+        able = " or ".join(name for name, kinds in ENGINES.items() if kind in kinds)
+        raise BadInputError(f"The engine {engine} is not planned for {kind.upper()}s. Use {able}.")
+    return ENGINES[engine][kind]
+
+
+def backend_for(job: Job) -> Backend:
+    return backend_class(job.engine.name, job.devices.device.kind)(job)
+
+
+def processes(plan: Plan, candidate: Candidate) -> tuple[Process, ...]:
+    """What to run on each host of one replica. The built-in engine has no command line.
+
+    Across hosts, arguments and environment values hold the `HEAD_` placeholders.
+    """
+    return backend_for(plan.job).processes(candidate.layout, candidate.settings)

@@ -5,10 +5,15 @@ from typing import Literal
 
 DeviceKind = Literal["gpu", "tpu", "cpu"]
 
+MAX_DEVICES = 16384
+
 
 @dataclass(frozen=True)
 class DeviceType:
-    """`memory_bytes` is what an engine sees. `generation` is like `sm90`, `gfx942` or `v6e`."""
+    """`memory_bytes` is what an engine sees. `generation` is like `sm90`, `gfx942` or `v6e`.
+
+    A `caveat` says which of the figures are assumed; every plan for the device repeats it.
+    """
 
     name: str
     kind: DeviceKind
@@ -20,6 +25,13 @@ class DeviceType:
     devices_per_chip: int = 1
     fp4_flops: float | None = None
     generation: str | None = None
+    caveat: str | None = None
+
+    @property
+    def cuda_major(self) -> int | None:
+        """The major compute capability of an NVIDIA GPU: 9 for Hopper, 10 for B200."""
+        digits = (self.generation or "").removeprefix("sm")
+        return int(digits) // 10 if digits.isdecimal() else None
 
 
 @dataclass(frozen=True)

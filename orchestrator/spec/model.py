@@ -114,6 +114,16 @@ Recurrence = GatedDeltaNet | Mamba2
 Mixer = GroupedAttention | LatentAttention | GatedDeltaNet | Mamba2
 FeedForward = DenseMlp | Experts
 
+# Stored plans name the parts of a layer this way, so these names never change.
+PART_KINDS: dict[str, type[Mixer | FeedForward]] = {
+    "gqa": GroupedAttention,
+    "mla": LatentAttention,
+    "gdn": GatedDeltaNet,
+    "mamba": Mamba2,
+    "mlp": DenseMlp,
+    "experts": Experts,
+}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -143,7 +153,10 @@ class Quantization:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """`dtype` is that of the unquantized weights. `remote_code` says that it ships Python files."""
+    """`dtype` is that of the unquantized weights. `remote_code` says that it ships Python files.
+
+    `name` is as the user typed it. `folder` is absolute, and set only for a model on disk.
+    """
 
     name: str
     architecture: str
@@ -159,6 +172,18 @@ class ModelShape:
     warnings: tuple[str, ...] = ()
     encoder_parameters: int = 0
     remote_code: bool = False
+    folder: str | None = None
+
+    @property
+    def source(self) -> str:
+        """What an engine loads: a folder or a hub name."""
+        return self.folder or self.name
+
+    @cached_property
+    def layer_kinds(self) -> tuple[int, ...]:
+        """Each layer's place in `layer_counts`."""
+        places = {layer: place for place, (layer, _) in enumerate(self.layer_counts)}
+        return tuple(places[layer] for layer in self.layers)
 
     @cached_property
     def layer_counts(self) -> tuple[tuple[Layer, int], ...]:

@@ -1,14 +1,18 @@
 """A plan: the layouts that work, best first, with their settings, predictions and reasons."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from orchestrator.spec.devices import DevicePool
+from orchestrator.spec.errors import OrchestratorError
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import ModelShape
-from orchestrator.spec.settings import Settings
+from orchestrator.spec.settings import PartialSettings, Settings
 from orchestrator.spec.workload import Workload
+
+FORMAT = 1
+"""Of a stored plan. Fields may be added to a format, with defaults, but none changes or goes."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +97,19 @@ class Rejection:
 
 @dataclass(frozen=True)
 class Plan:
+    """`notes` say what was assumed and, if no layout works, what would.
+
+    `pinned` are the settings that the user chose, which a later search must keep.
+    """
+
     model: ModelShape
     engine: EngineChoice
     devices: DevicePool
     workload: Workload
     candidates: tuple[Candidate, ...]
     rejected: tuple[Rejection, ...] = ()
+    notes: tuple[str, ...] = ()
+    pinned: PartialSettings = field(default_factory=PartialSettings)
 
     @property
     def best(self) -> Candidate:
@@ -107,3 +118,14 @@ class Plan:
     @property
     def job(self) -> Job:
         return Job(self.model, self.engine, self.devices)
+
+
+class NoLayoutError(OrchestratorError):
+    """The input is sound, but no layout works. `plan` has the rejections and no candidates."""
+
+    def __init__(self, message: str, plan: Plan) -> None:
+        super().__init__(message)
+        self.plan = plan
+
+    def __reduce__(self) -> tuple[type["NoLayoutError"], tuple[str, Plan]]:
+        return type(self), (str(self), self.plan)

@@ -22,3 +22,18 @@ class Settings:
     memory_utilization: float = 0.92
     kv_cache_bytes: int | None = None
     speculative_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartialSettings:
+    """The settings that are pinned. The planner chooses the rest."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    dtype: DType | None = None
+    weights_dtype: DType | None = None
+    kv_dtype: DType | None = None
+    memory_utilization: float | None = None
+    kv_cache_bytes: int | None = None
+    speculative_tokens: int | None = None

@@ -40,6 +40,11 @@ class Shard:
     layout: Layout
     rank: int
 
+    @classmethod
+    def of_each_stage(cls, layout: Layout) -> list["Shard"]:
+        """The first rank of every pipeline stage, which is also its fullest."""
+        return [cls(layout, rank) for rank in range(0, layout.ranks, layout.tp * layout.dp)]
+
     @property
     def tp_rank(self) -> int:
         return self.rank % self.layout.tp
@@ -103,6 +108,11 @@ class Shard:
     def gdn_heads(self, heads: int) -> range:
         """Recurrent state has no token axis, so DCP leaves it split `tp` ways."""
         return deal(heads, self.layout.tp, self.tp_rank)
+
+    def gdn_key_heads(self, key_heads: int, value_heads: int) -> range:
+        """The key heads that this rank's value heads read. Neighbours may both hold one."""
+        held, per_key_head = self.gdn_heads(value_heads), value_heads // key_heads
+        return range(held.start // per_key_head, -(-held.stop // per_key_head))
 
     def mlp(self, width: int) -> range:
         return deal(width, self.layout.tp, self.tp_rank)

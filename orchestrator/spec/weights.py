@@ -1,7 +1,6 @@
 """How many weights a rank holds, and their bytes. Only experts have biases enough to count."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from orchestrator.spec.dtypes import BITS, DType
@@ -111,15 +110,13 @@ def head_bytes(model: ModelShape, shard: Shard, settings: Settings) -> int:
     return rows * model.hidden_size * BITS[plain_dtype(settings)] // 8
 
 
-def stage_layers(
-    model: ModelShape, shard: Shard, settings: Settings
-) -> Iterable[tuple[Layer, int]]:
+def stage_layers(model: ModelShape, shard: Shard, settings: Settings) -> list[tuple[Layer, int]]:
     """The kinds of layer on this rank's stage, with counts. MTP layers load only to speculate."""
     drafts = model.mtp_layers if settings.speculative_tokens and _is_last(shard) else ()
-    if shard.layout.pp == 1:
-        return [*model.layer_counts, *((layer, 1) for layer in drafts)]
     held = shard.layers(len(model.layers))
-    return Counter(model.layers[held.start : held.stop] + drafts).items()
+    kinds = Counter(model.layer_kinds[held.start : held.stop])
+    own = [(model.layer_counts[kind][0], count) for kind, count in kinds.items()]
+    return own + [(layer, 1) for layer in drafts]
 
 
 def weights_bytes(model: ModelShape, shard: Shard, settings: Settings) -> int:
@@ -156,7 +153,7 @@ def _mixer_parameters(mixer: Mixer, hidden: int, shard: Shard) -> int:
         case LatentAttention():
             return _latent_parameters(mixer, hidden, shard)
         case GatedDeltaNet():
-            keys = len(shard.gdn_heads(mixer.key_heads)) * mixer.key_dim
+            keys = len(shard.gdn_key_heads(mixer.key_heads, mixer.value_heads)) * mixer.key_dim
             heads = len(shard.gdn_heads(mixer.value_heads))
             values = heads * mixer.value_dim
             convolution = (2 * keys + values) * mixer.conv_width

@@ -1,0 +1,165 @@
+"""The Python API. Reading happens here; the planner below it does no I/O."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from orchestrator.backends import ENGINES, Backend, backend_class, backend_for, default_engine
+from orchestrator.backends.lmdeploy import DCP_PREVIEW
+from orchestrator.discovery import files
+from orchestrator.discovery.devices import check_device_count, read_devices
+from orchestrator.discovery.models import read_model
+from orchestrator.discovery.options import Options, read_options
+from orchestrator.discovery.this_machine import local_pools
+from orchestrator.planner.outcome import best_plan, rechecked
+from orchestrator.planner.plan_format import plan_document
+from orchestrator.spec.devices import DevicePool
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.layout import Layout, parse_degrees
+from orchestrator.spec.model import LatentAttention, ModelShape
+from orchestrator.spec.plan import EngineChoice, Job, NoLayoutError, Plan
+from orchestrator.spec.workload import Workload
+
+__all__ = [
+    "NoLayoutError",
+    "load_plan",
+    "plan",
+    "plan_from_json",
+    "plan_to_json",
+    "recheck",
+    "replan",
+    "save_plan",
+]
+
+
+Devices = str | os.PathLike[str] | DevicePool | Sequence[DevicePool]
+LayoutPin = str | Mapping[str, int] | Layout
+
+
+def plan(
+    model: str | os.PathLike[str] | ModelShape,
+    devices: Devices | None = None,
+    *,
+    engine: str | None = None,
+    engine_version: str | None = None,
+    engine_arguments: Sequence[str] = (),
+    maxtext_checkpoint: str | None = None,
+    layout: LayoutPin | None = None,
+    workload: Workload | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Every layout that works, best first.
+
+    `model` is a hub name, a folder or a `config.json`. `devices` is like `8xH200`, or an inventory
+    file, or pools, of which the best one is used; by default it is what this machine has.
+    `layout` pins one layout: as text or a mapping, `replicas` fills the devices unless it is named.
+    `options` are those of the command line, as text or numbers, and they override `workload`.
+
+    Raises BadInputError for input that cannot be used, and NoLayoutError if no layout works.
+    """
+    if isinstance(engine_arguments, str):
+        raise BadInputError("engine_arguments is a list of words, like ['--seed', '1'].")
+    traffic, pinned = read_options(options, workload)
+    engine = engine.strip().lower() if engine else None
+    degrees, pools = _degrees(layout), _pools(devices, engine)
+    shape = model if isinstance(model, ModelShape) else read_model(os.fspath(model))
+    backends: list[Backend] = []
+    for pool in pools:
+        name = engine or default_engine(pool.device.kind)
+        kind = backend_class(name, pool.device.kind)
+        version = engine_version or _requested_preview(name, shape, degrees) or kind.default_version
+        words = tuple(map(str, engine_arguments))
+        choice = EngineChoice(name, str(version), words, maxtext_checkpoint)
+        backends.append(kind(Job(shape, choice, pool)))
+    return best_plan(backends, degrees, traffic, pinned)
+
+
+def replan(
+    plan: Plan,
+    *,
+    layout: LayoutPin | None = None,
+    workload: Workload | None = None,
+    engine_version: str | None = None,
+    devices: DevicePool | Sequence[DevicePool] | None = None,
+) -> Plan:
+    """A new search, without I/O, for the same model, engine and pinned settings.
+
+    Without a `layout` every layout is tried, even if the plan had one pinned.
+    """
+    engine = replace(plan.engine, version=engine_version or plan.engine.version)
+    pools = _pools(plan.devices if devices is None else devices, engine.name)
+    backends = [backend_for(Job(plan.model, engine, pool)) for pool in pools]
+    fresh = best_plan(backends, _degrees(layout), workload or plan.workload, plan.pinned)
+    return fresh if workload or devices else replace(fresh, notes=plan.notes)
+
+
+def recheck(
+    plan: Plan, *, engine_version: str | None = None, workload: Workload | None = None
+) -> Plan:
+    """The plan with its first candidate alone: the same layout and settings, checked again.
+
+    Memory, predictions and commands are worked out anew, so stored commands are never used.
+    Raises as `plan` does.
+    """
+    engine = replace(plan.engine, version=engine_version or plan.engine.version)
+    return rechecked(replace(plan, engine=engine, workload=workload or plan.workload))
+
+
+def plan_to_json(plan: Plan) -> dict[str, Any]:
+    """What `plan --json` prints, before `json.dumps`."""
+    return plan_document(plan)
+
+
+def plan_from_json(document: Mapping[str, Any] | str, source: str = "the plan") -> Plan:
+    """From JSON, as text or parsed. `source` names it in errors. `recheck` it before running it."""
+    from orchestrator.discovery.plan_file import plan_from_document
+
+    parsed = files.parse_json(document, source) if isinstance(document, str) else document
+    return plan_from_document(parsed, source)
+
+
+def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
+    files.write_text(Path(path), json.dumps(plan_to_json(plan), indent=2) + "\n")
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    from orchestrator.discovery.plan_file import MAX_BYTES
+
+    return plan_from_json(files.read_text(Path(path), "the plan", MAX_BYTES), f"the plan {path}")
+
+
+def _degrees(layout: LayoutPin | None) -> dict[str, int] | None:
+    if isinstance(layout, Mapping):
+        layout = ",".join(f"{name}={degree}" for name, degree in layout.items())
+    if isinstance(layout, str):
+        return parse_degrees(layout)
+    return asdict(layout) if layout else None
+
+
+def _pools(devices: Devices | None, engine: str | None) -> list[DevicePool]:
+    """Cores are used beside accelerators only if the engine runs on nothing else."""
+    if devices is None:
+        pools = local_pools()
+    elif isinstance(devices, str | os.PathLike):
+        pools = read_devices(os.fspath(devices))
+    else:
+        pools = [devices] if isinstance(devices, DevicePool) else list(devices)
+    if not pools:
+        raise BadInputError("There are no devices to plan for.")
+    for pool in pools:
+        check_device_count(pool.count)
+    kinds = ENGINES.get(engine or "vllm", {})
+    usable = [pool for pool in pools if pool.device.kind in kinds] or pools
+    return [pool for pool in usable if pool.device.kind != "cpu"] or usable
+
+
+def _requested_preview(
+    engine: str, model: ModelShape, degrees: dict[str, int] | None
+) -> str | None:
+    """To pin DCP for an MLA model on LMDeploy is to ask for its unreleased flag."""
+    is_latent = any(isinstance(mixer, LatentAttention) for mixer in model.attentions)
+    pins_dcp = degrees is not None and degrees.get("dcp", 1) > 1
+    return DCP_PREVIEW if engine == "lmdeploy" and is_latent and pins_dcp else None

@@ -1,0 +1,104 @@
+"""What the planner asks of an engine."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+from orchestrator.spec import caches
+from orchestrator.spec.dtypes import DType
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Job, Process
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+
+Version = tuple[int, int]
+
+_VERSION = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})[0-9a-z.+_-]{0,80}", re.IGNORECASE)
+
+
+class Backend(ABC):
+    """One engine, at one version, for one model on one pool. No method does I/O.
+
+    A *rule* is a lower-case clause with its numbers, to follow a layout's name. Warnings and
+    doubts are sentences. Bytes are those of one device.
+    """
+
+    title: ClassVar[str]
+    default_version: ClassVar[str]
+    known_versions: ClassVar[tuple[Version, Version] | None] = None
+    """The oldest and newest release whose source the rules were read from."""
+
+    def __init__(self, job: Job) -> None:
+        self.model, self.engine, self.devices = job.model, job.engine, job.devices
+        self.device, self.arguments = job.devices.device, job.engine.arguments
+        match = _VERSION.fullmatch(job.engine.version)
+        if not match:
+            raise BadInputError(
+                f"Cannot read the engine version {job.engine.version[:40]!r}. "
+                f"Write it like {self.default_version}."
+            )
+        self.version: Version = int(match[1]), int(match[2])
+
+    @abstractmethod
+    def check(self, settings: Settings) -> None:
+        """Raises BadInputError for what no layout would mend: a model, a type, an argument."""
+
+    @abstractmethod
+    def broken_rules(self, layout: Layout, settings: Settings) -> Iterator[str]:
+        """Only the first is read, so each rule may rely on those before it."""
+
+    @abstractmethod
+    def workspace_bytes(self, layout: Layout, settings: Settings) -> int:
+        """All that is neither weights nor cache. It never shrinks as a limit grows."""
+
+    @abstractmethod
+    def processes(self, layout: Layout, settings: Settings) -> tuple[Process, ...]:
+        """What to run on the hosts of one replica, host 0 first."""
+
+    def default_dtypes(self, dtype: DType | None) -> tuple[DType, DType]:
+        """The types of activations and of weights, given the pinned type of activations."""
+        dtype = dtype or ("bf16" if self.model.dtype == "float32" else self.model.dtype)
+        return dtype, self.model.quantization.dtype if self.model.quantization else dtype
+
+    def needs_fp8_kv(self, layout: Layout) -> str | None:
+        """Why this layout runs only with an FP8 cache, if it does."""
+        return None
+
+    def block_size(self) -> int:
+        return 16
+
+    def doubts(self, layout: Layout, settings: Settings) -> Iterator[str]:
+        """Signs that a layout may fail or crawl. Layouts without any rank first."""
+        yield from ()
+
+    def warnings(self, layout: Layout, settings: Settings) -> Iterator[str]:
+        if self.known_versions:
+            oldest, newest = self.known_versions
+            if not oldest <= self.version <= newest:
+                nearest = ".".join(map(str, oldest if self.version < oldest else newest))
+                yield (
+                    f"The rules and flags of {self.title} {self.engine.version} are assumed to "
+                    f"be those of {nearest}, the nearest release that the planner knows."
+                )
+
+    def extra_weights_bytes(self, shard: Shard, settings: Settings) -> int:
+        """What the engine loads beyond the split table: padding, copies and look-up tables."""
+        return 0
+
+    def token_bytes(self, shard: Shard, settings: Settings) -> int:
+        """The KV of one stored token."""
+        return caches.stage_kv_bytes_per_token(self.model, shard, settings)
+
+    def sequence_state_bytes(self, shard: Shard, settings: Settings) -> int:
+        """The state that is set aside for each of `max_num_seqs`.
+
+        Beside the live state come a snapshot for the prefix cache, and one for each draft token.
+        """
+        copies = 2 + settings.speculative_tokens if self.model.recurrences else 1
+        return copies * caches.stage_state_bytes(self.model, shard, settings)
+
+    def state_shares_kv_bytes(self) -> bool:
+        """Whether recurrent state comes out of `kv_cache_bytes`."""
+        return True

@@ -1,0 +1,124 @@
+"""What vLLM needs on an accelerator beside weights and cache. Other engines are taken to be alike.
+
+The constants come from vLLM 0.19's start-up logs on H100s, and the buffer sizes from the source
+of vLLM 0.32.
+"""
+
+from collections import Counter
+
+from orchestrator.spec import caches
+from orchestrator.spec.dtypes import BITS
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import Attention, DenseMlp, GroupedAttention, ModelShape
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+from orchestrator.spec.units import GIB, MIB
+from orchestrator.spec.weights import layer_bytes, stage_layers
+
+_CONTEXT_BYTES = GIB // 4
+_COLLECTIVES_BYTES = int(1.9 * GIB)
+_SAMPLER_BYTES_PER_LOGIT = 14
+_GRAPH_BYTES_PER_LAYER = 27 * MIB
+_INDEXER_LOGITS_BYTES = 512 * MIB
+_MLA_CONTEXT_TILE_TOKENS = 64 * 1024
+# Sparse MLA's prefill buffers hold this many contexts of BF16 latents, and of indexer keys.
+_LATENT_CONTEXTS, _INDEXER_CONTEXTS = 5, 40
+
+
+def runtime_bytes(layout: Layout) -> int:
+    """The CUDA context, and NCCL's and the custom all-reduce's buffers."""
+    return _CONTEXT_BYTES + (_COLLECTIVES_BYTES if layout.tp * layout.dp > 1 else 0)
+
+
+def graph_bytes(model: ModelShape, layout: Layout) -> int:
+    return _GRAPH_BYTES_PER_LAYER * len(model.layers) // layout.pp
+
+
+def activation_bytes(model: ModelShape, layout: Layout, settings: Settings) -> int:
+    """The buffers that stay allocated, and the largest of those that a step takes in turn."""
+    rows, number = settings.max_num_batched_tokens, BITS[settings.dtype] // 8
+    sampled = min(rows, settings.max_num_seqs * (1 + settings.speculative_tokens))
+    held = 3 * rows * model.hidden_size * number
+    if experts := model.experts:
+        width = experts.width * layout.ep // (layout.tp * layout.dp)
+        size = experts.latent_size or model.hidden_size
+        # Ranks gather the tokens of all attention groups, in bounded chunks.
+        routed = min(rows * layout.dp, max(rows, 16384)) * experts.active
+        held += routed * (max(2 * width, size) + max(width, size)) * number
+    peaks = [sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT]
+    for layer, _ in model.layer_counts:
+        if isinstance(layer.feed_forward, DenseMlp):
+            peaks.append(3 * rows * layer.feed_forward.width // layout.tp * number)
+    peaks += [_attention_peak(mixer, layout, settings, sampled) for mixer in model.attentions]
+    held += max(_sparse_buffers(mixer, settings) for mixer in model.attentions)
+    return held + max(peaks)
+
+
+def dcp_exchange_bytes(mixer: Attention, layout: Layout, rows: int) -> int:
+    """Gathered queries, their partial outputs before and after the merge, and the LSEs."""
+    if layout.dcp == 1:
+        return 0
+    if isinstance(mixer, GroupedAttention):
+        key_dim = value_dim = mixer.head_dim
+    else:
+        key_dim, value_dim = mixer.kv_lora_rank + mixer.rope_dim, mixer.kv_lora_rank
+    gathered_heads = mixer.query_heads * layout.dcp // layout.tp
+    return rows * gathered_heads * (2 * key_dim + 4 * value_dim + 4 * layout.dcp)
+
+
+def padded_token_bytes(model: ModelShape, shard: Shard, settings: Settings) -> int:
+    """vLLM pages layers in groups of one size, and pads the sliding or full ones to fill them."""
+    size = caches.stage_kv_bytes_per_token(model, shard, settings)
+    windows: Counter[int | None] = Counter()
+    for layer, count in stage_layers(model, shard, settings):
+        if isinstance(layer.mixer, Attention):
+            windows[caches.window_of(layer.mixer)] += count
+    if len(windows) < 2:
+        return size
+    fewest, most = min(windows.values()), max(windows.values())
+    group = most if most < 1.5 * fewest else fewest
+    return size * sum(-(-count // group) * group for count in windows.values()) // windows.total()
+
+
+def loading_overhead_bytes(model: ModelShape, shard: Shard, settings: Settings) -> int:
+    """The rotary table, and the padding of MXFP4 experts to their kernels' tiles."""
+    first = model.attentions[0]
+    rotated = first.head_dim if isinstance(first, GroupedAttention) else first.rope_dim
+    total = model.max_positions * rotated * BITS[settings.dtype] // 8
+    if model.experts and model.quantization and model.quantization.method == "mxfp4":
+        width = max(1, len(shard.expert_width(model.experts.width)))
+        growth = _padded(width, 128) / width * _padded(model.hidden_size, 256) / model.hidden_size
+        layers = stage_layers(model, shard, settings)
+        experts = sum(n * layer_bytes(model, x, shard, settings).experts for x, n in layers)
+        total += int(experts * (growth - 1))
+    return total
+
+
+def _attention_peak(mixer: Attention, layout: Layout, settings: Settings, sampled: int) -> int:
+    rows = settings.max_num_batched_tokens
+    if isinstance(mixer, GroupedAttention):
+        return dcp_exchange_bytes(mixer, layout, rows)
+    if mixer.top_k or mixer.compression:
+        # Every rank's candidates, as scores and positions, are gathered to pick the global top k.
+        candidates = rows * (mixer.top_k or 0) * 8 * layout.dcp if layout.dcp > 1 else 0
+        return max(dcp_exchange_bytes(mixer, layout, rows), _INDEXER_LOGITS_BYTES + candidates)
+    # Dense MLA gathers queries only to decode. Its prefill expands the context, a tile at a time.
+    tile = min(8 * settings.max_model_len, _MLA_CONTEXT_TILE_TOKENS)
+    expanded = mixer.query_heads // layout.tp * (mixer.nope_dim + mixer.value_dim)
+    context = 2 * tile * (expanded + mixer.kv_lora_rank + mixer.rope_dim)
+    return max(context, dcp_exchange_bytes(mixer, layout, sampled))
+
+
+def _sparse_buffers(mixer: Attention, settings: Settings) -> int:
+    if isinstance(mixer, GroupedAttention) or not mixer.indexer or not mixer.top_k:
+        return 0
+    latents = _LATENT_CONTEXTS * 2 * (mixer.kv_lora_rank + mixer.rope_dim)
+    keys = _INDEXER_CONTEXTS * caches.indexer_bytes_per_token(mixer)
+    ratio = mixer.compression.ratio if mixer.compression else 1
+    # The two take turns in one buffer.
+    shared = settings.max_model_len * max(latents // ratio, keys)
+    return shared + 4 * settings.max_num_batched_tokens * mixer.top_k
+
+
+def _padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,128 @@
+"""SGLang 0.5. Its tensor-parallel size counts all the ranks of a stage, attention groups too."""
+
+from collections.abc import Iterator, Mapping
+
+from orchestrator.backends import arguments, even_splits
+from orchestrator.backends.arguments import option
+from orchestrator.backends.external import TORCH_NAMES, External, Flags, above_one
+from orchestrator.backends.hosts import HEAD_ADDRESS, HEAD_PORT, hosts_per_replica
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Process
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+
+_LAYOUT_FLAGS = """
+    --tp-size --tensor-parallel-size --dcp-size --decode-context-parallel-size --attn-dp-size
+    --attention-data-parallel-size --dp-size --data-parallel-size --enable-dp-attention --ep-size
+    --expert-parallel-size --pp-size --pipeline-parallel-size --attn-cp-size --moe-dp-size --nnodes
+    --node-rank --dist-init-addr --nccl-init-addr
+"""
+_SPECULATION_FLAGS = """
+    --speculative-algorithm --speculative-num-steps --speculative-eagle-topk
+    --speculative-num-draft-tokens
+"""
+_OWNED = {
+    **dict.fromkeys(_LAYOUT_FLAGS.split(), arguments.LAYOUT),
+    **dict.fromkeys(("--host", "--port", "--api-key", "--served-model-name"), arguments.SERVING),
+    "--config": arguments.CONFIG_FILE,
+    "--model-path": arguments.MODEL,
+    "--dtype": option("--dtype"),
+    "--kv-cache-dtype": option("--kv-dtype"),
+    "--quantization": option("--weights-dtype"),
+    "--context-length": option("--max-model-len"),
+    "--max-running-requests": option("--max-num-seqs"),
+    "--chunked-prefill-size": option("--max-num-batched-tokens"),
+    "--mem-fraction-static": option("--memory-utilization"),
+    "--max-total-tokens": option("--kv-cache-bytes"),
+}
+
+
+class SgLang(External):
+    title = "SGLang"
+    default_version = "0.5.23"
+    known_versions = (0, 5), (0, 5)
+
+    def owned_flags(self, settings: Settings) -> Mapping[str, str]:
+        speculation = _SPECULATION_FLAGS.split() if settings.speculative_tokens else ()
+        return _OWNED | dict.fromkeys(speculation, option("--speculative-tokens"))
+
+    def broken_rules(self, layout: Layout, settings: Settings) -> Iterator[str]:
+        yield from super().broken_rules(layout, settings)
+        # SGLang allows more DCP than there are copies of a KV head, but saves nothing by it.
+        yield from even_splits.grouped_dcp_rules(self.model, layout)
+        if self.model.experts and self.model.experts.count % layout.ep:
+            yield f"ep={layout.ep} must divide the {self.model.experts.count} experts"
+        yield from even_splits.matrix_rules(self.model, layout, settings)
+        yield from even_splits.expert_alignment_rules(self.model, layout, settings)
+        stage, per_host = layout.tp * layout.dp, self.devices.per_host
+        if layout.ranks > per_host and stage % per_host and per_host % stage:
+            yield f"tp × dp = {stage} must divide the {per_host} GPUs of a host, or be a multiple"
+        if layout.pp > 1 and settings.speculative_tokens:
+            yield f"SGLang does not speculate with pipeline stages, so pp={layout.pp} must be 1"
+
+    def doubts(self, layout: Layout, settings: Settings) -> Iterator[str]:
+        if layout.dcp == 1:
+            return
+        on_blackwell = self.device.cuda_major == 10
+        if not self.latent and not self.model.model_type.startswith("qwen3_5"):
+            yield "DCP is unproven for this model: among GQA models, SGLang has it for Qwen3.5."
+        if self.is_sparse and not on_blackwell:
+            yield "SGLang's DCP for sparse MLA defaults to trtllm kernels, which need Blackwell."
+        if self.latent and not self.is_sparse and on_blackwell and settings.speculative_tokens:
+            yield "trtllm_mla refuses DCP with speculation; choose another --attention-backend."
+
+    def processes(self, layout: Layout, settings: Settings) -> tuple[Process, ...]:
+        hosts, drafts = hosts_per_replica(self.devices, layout), settings.speculative_tokens
+        # SGLang's fraction covers weights and cache alone.
+        workspace = self.workspace_bytes(layout, settings) / self.device.memory_bytes
+        flags: Flags = {
+            "--model-path": self.model.source,
+            "--tp-size": layout.tp * layout.dp,
+            "--dcp-size": above_one(layout.dcp),
+            "--attn-dp-size": above_one(layout.dp),
+            "--ep-size": above_one(layout.ep),
+            "--pp-size": above_one(layout.pp),
+            "--dtype": TORCH_NAMES[settings.dtype],
+            "--quantization": self.quantizes(settings) and "fp8",
+            "--kv-cache-dtype": self._kv_cache_dtype(settings),
+            "--context-length": settings.max_model_len,
+            "--max-running-requests": settings.max_num_seqs * layout.dp,
+            "--chunked-prefill-size": settings.max_num_batched_tokens * layout.dp,
+            "--mem-fraction-static": round(settings.memory_utilization - workspace, 3),
+            "--max-total-tokens": self._pool_tokens(layout, settings),
+        }
+        if drafts:
+            flags |= dict(
+                zip(_SPECULATION_FLAGS.split(), ("NEXTN", drafts, 1, drafts + 1), strict=True)
+            )
+        sizes = self.stage_sizes(layout)
+        environment = {"SGLANG_PP_LAYER_PARTITION": sizes} if sizes else {}
+        commands = (
+            self.command(("sglang", "serve"), flags | _joining(host, hosts))
+            for host in range(hosts)
+        )
+        return tuple(Process(host, command, environment) for host, command in enumerate(commands))
+
+    def _kv_cache_dtype(self, settings: Settings) -> str | None:
+        if settings.kv_dtype == "fp8":
+            return "fp8_e4m3"
+        return "bfloat16" if self.kv_may_default_to_fp8 and settings.kv_dtype == "bf16" else None
+
+    def _pool_tokens(self, layout: Layout, settings: Settings) -> int | None:
+        if settings.kv_cache_bytes is None:
+            return None
+        size = max(self.token_bytes(shard, settings) for shard in Shard.of_each_stage(layout))
+        return settings.kv_cache_bytes // size
+
+    def state_shares_kv_bytes(self) -> bool:
+        return False
+
+
+def _joining(host: int, hosts: int) -> Flags:
+    if hosts == 1:
+        return {}
+    return {
+        "--nnodes": hosts,
+        "--node-rank": host,
+        "--dist-init-addr": f"{HEAD_ADDRESS}:{HEAD_PORT}",
+    }

@@ -1,0 +1,55 @@
+"""A layout as the `sharding_strategy` of tpu-inference 0.32.
+
+Its mesh is not vLLM's: `expert_parallelism` multiplies the devices, DCP divides
+`tensor_parallelism`, and DP attention takes its size from the KV heads unless it is given one.
+"""
+
+from dataclasses import dataclass
+
+from orchestrator.spec.dtypes import BITS, DType
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import GroupedAttention, ModelShape
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`tp_flag` is for vLLM's own checks, which know nothing of the `strategy`."""
+
+    tp_flag: int
+    strategy: dict[str, int | bool]
+
+
+def packing(kv_dtype: DType) -> int:
+    """How many keys and values share a 32-bit word of the cache."""
+    return 32 // BITS[kv_dtype]
+
+
+def natural_head_ways(model: ModelShape, kv_dtype: DType) -> float:
+    """The widest split of the KV heads that leaves no padding, where DP attention would start."""
+    first = model.attentions[0]
+    is_narrow = isinstance(first, GroupedAttention) and first.head_dim == 64
+    return max(1, 2 * model.kv_heads / (packing(kv_dtype) * (2 if is_narrow else 1)))
+
+
+def mesh_for(
+    model: ModelShape, layout: Layout, kv_dtype: DType, needs_expert_axis: bool
+) -> Mesh | None:
+    """None if no mesh has this layout. MaxText deals out experts only along the expert axes."""
+    tp, dcp, dp = layout.tp, layout.dcp, layout.dp
+    is_latent = not isinstance(model.attentions[0], GroupedAttention)
+    tensor: dict[str, int | bool] = {"tensor_parallelism": dcp} if dcp > 1 else {}
+    on_expert_axis = tensor | {"expert_parallelism": tp * dp // dcp}
+    tp_flag = tp if dcp > 1 else 1
+    if dp == 1 and is_latent:
+        return Mesh(1, {"enable_dp_attention": True}) if tp == 1 else None
+    if dp == 1 and layout.ep > 1 and (dcp > 1 or needs_expert_axis):
+        return Mesh(tp_flag, on_expert_axis)
+    if dp == 1:
+        return Mesh(tp, {})
+    if layout.ep > 1 and tp // dcp == natural_head_ways(model, kv_dtype):
+        return Mesh(tp_flag, on_expert_axis | {"enable_dp_attention": True})
+    if layout.ep > 1 and needs_expert_axis:
+        return None
+    return Mesh(
+        tp, {"tensor_parallelism": tp * dp, "enable_dp_attention": True, "attn_dp_size": dp}
+    )

@@ -1,0 +1,113 @@
+"""The options that `plan` and `serve` share, declared once."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+import typer
+
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.plan import Plan
+
+
+def _group(title: str) -> Callable[[str, str], Any]:
+    def option(metavar: str, description: str) -> Any:
+        return typer.Option(metavar=metavar, help=description, rich_help_panel=title)
+
+    return option
+
+
+_where, _traffic, _setting = _group("Devices and engine"), _group("Workload"), _group("Settings")
+Text = str | None
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """As typed, and None where not given. `api.plan` reads the text."""
+
+    model: Annotated[Text, typer.Argument(help="A hub name, a folder or a config.json.")] = None
+    engine_arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="Passed on to the engine.")
+    ] = None
+
+    devices: Annotated[
+        Text,
+        _where(
+            "TEXT",
+            "8xH200, 2x8xH100 (hosts × devices), tpu7x-8, 2xcpu, ray, or an inventory file. "
+            "By default, what this machine or the joined cluster has.",
+        ),
+    ] = None
+    address: Annotated[Text, _where("HOST:PORT", "The Ray cluster to join, or auto.")] = None
+    engine: Annotated[
+        Text, _where("NAME", "vllm, builtin (the default on CPU), or, to plan, sglang or lmdeploy.")
+    ] = None
+    engine_version: Annotated[Text, _where("VERSION", "The release whose rules apply.")] = None
+    maxtext_checkpoint: Annotated[Text, _where("PATH", "On TPU, run through MaxText.")] = None
+    layout: Annotated[Text, _where("DEGREES", "Pin the layout, like tp=8,dcp=4,ep=8.")] = None
+
+    input_len: Annotated[Text, _traffic("TOKENS", "Mean prompt length, like 8192 or 128k.")] = None
+    output_len: Annotated[Text, _traffic("TOKENS", "Mean output length.")] = None
+    concurrency: Annotated[Text, _traffic("N", "Clients, over all replicas.")] = None
+    request_rate: Annotated[Text, _traffic("RATE", "Requests a second, in place of clients.")] = (
+        None
+    )
+    cached_fraction: Annotated[Text, _traffic("0..1", "Share of a prompt that is cached.")] = None
+    trace: Annotated[Text, _traffic("FILE", "Take the workload from a Mooncake trace.")] = None
+    ttft_ms: Annotated[Text, _traffic("MS", "Target for the mean time to first token.")] = None
+    tpot_ms: Annotated[Text, _traffic("MS", "Target for the mean time per output token.")] = None
+
+    speculative_tokens: Annotated[Text, _setting("N", "MTP draft length.")] = None
+    dtype: Annotated[Text, _setting("TYPE", "Activations: float32, bf16 or fp16.")] = None
+    weights_dtype: Annotated[Text, _setting("TYPE", "Weights: also fp8, int8, fp4, int4.")] = None
+    kv_dtype: Annotated[Text, _setting("TYPE", "KV cache: as --dtype, or fp8.")] = None
+    max_model_len: Annotated[Text, _setting("TOKENS", "The longest request.")] = None
+    max_num_seqs: Annotated[Text, _setting("N", "Running requests in an attention group.")] = None
+    max_num_batched_tokens: Annotated[Text, _setting("TOKENS", "Tokens in one step.")] = None
+    memory_utilization: Annotated[Text, _setting("0..1", "Share of a device's memory to use.")] = (
+        None
+    )
+    kv_cache_bytes: Annotated[Text, _setting("BYTES", "KV cache a device, like 2GiB.")] = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value not in (None, [])}
+
+    def make_plan(self) -> Plan:
+        from orchestrator import api
+
+        given = self.given()
+        model, address = given.pop("model", None), given.pop("address", None)
+        if not model or model.startswith("-"):
+            raise BadInputError("MODEL is missing. Give a hub name, a folder or a config.json.")
+        if given.get("devices", "ray" if address else "").strip().lower() == "ray":
+            given["devices"] = _ray_pools(address or "auto")
+        return api.plan(model, **given)
+
+
+def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of PlanOptions in place of the command's first parameter."""
+    shared = list(inspect.signature(PlanOptions).parameters.values())
+    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+
+    def run(**values: Any) -> None:
+        options = PlanOptions(
+            **{field.name: values.pop(field.name) for field in fields(PlanOptions)}
+        )
+        command(options, **values)
+
+    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in (*shared, *own)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    return run
+
+
+def _ray_pools(address: str) -> Any:
+    try:
+        from orchestrator.discovery.ray_nodes import read_pools
+    except ModuleNotFoundError as error:
+        raise BadInputError(
+            f"Reading a Ray cluster needs {error.name}. Install dcp-orchestrator[serve]."
+        ) from None
+    return read_pools(address)

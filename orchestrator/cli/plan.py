@@ -1,0 +1,48 @@
+"""`orchestrator plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.options import PlanOptions, with_plan_options
+from orchestrator.spec.plan import NoLayoutError, Plan
+
+
+@with_plan_options
+def plan(
+    options: PlanOptions,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole plan as JSON.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the plan, for `serve --plan`.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a page that shows the plan.")] = None,
+) -> None:
+    """Choose a layout for MODEL on the devices, and say why."""
+    from orchestrator import api
+    from orchestrator.cli.report import print_plan
+    from orchestrator.discovery.files import write_text
+
+    try:
+        made = options.make_plan()
+    except NoLayoutError as error:
+        if as_json:
+            _print_json(error.plan)
+        raise
+    if output:
+        api.save_plan(made, output)
+    if html:
+        from orchestrator.planner.page import render_page
+
+        write_text(html, render_page(made))
+    if as_json:
+        _print_json(made)
+    else:
+        print_plan(made)
+
+
+def _print_json(made: Plan) -> None:
+    from orchestrator import api
+
+    print(json.dumps(api.plan_to_json(made), indent=2))

@@ -1,0 +1,158 @@
+"""What the user gave, checked, and completed with stated defaults."""
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from orchestrator.backends import Backend
+from orchestrator.spec.devices import DevicePool
+from orchestrator.spec.dtypes import BITS, DType
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.model import ModelShape
+from orchestrator.spec.settings import PartialSettings, Settings
+from orchestrator.spec.workload import PartialWorkload, Workload
+
+# Prompt and output tokens: a long chat turn on accelerators, and a short one on a laptop.
+ACCELERATOR_LENGTHS, CPU_LENGTHS = (4096, 512), (512, 128)
+CLIENTS_PER_ACCELERATOR = 8
+
+_MOST_TOKENS = 1 << 30
+_WHOLE_RANGES = {
+    "input_len": (1, _MOST_TOKENS),
+    "output_len": (1, _MOST_TOKENS),
+    "longest_len": (1, 2 * _MOST_TOKENS),
+    "concurrency": (1, 10_000_000),
+    "max_model_len": (2, _MOST_TOKENS),
+    "max_num_seqs": (1, 65536),
+    "max_num_batched_tokens": (1, 1 << 22),
+    "kv_cache_bytes": (1, 1 << 50),
+    "speculative_tokens": (0, 16),
+    "block_size": (1, 4096),
+}
+_REAL_RANGES = {
+    "request_rate": (1e-6, 1e7),
+    "cached_fraction": (0.0, 1.0),
+    "ttft_ms": (1e-3, 1e9),
+    "tpot_ms": (1e-3, 1e9),
+    "memory_utilization": (0.01, 1.0),
+}
+_DTYPES: dict[str, tuple[DType, ...]] = {
+    "dtype": ("float32", "bf16", "fp16"),
+    "weights_dtype": get_args(DType),
+    "kv_dtype": ("float32", "bf16", "fp16", "fp8"),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One search. `settings` are where each layout starts from; `pinned` are not to change."""
+
+    backend: Backend
+    workload: Workload
+    settings: Settings
+    pinned: PartialSettings
+
+
+def check_ranges(given: Workload | PartialWorkload | Settings | PartialSettings) -> None:
+    for name, value in vars(given).items():
+        option = "--" + name.replace("_", "-")
+        if value is None:
+            continue
+        if name in _DTYPES:
+            if value not in _DTYPES[name]:
+                raise BadInputError(f"{option} takes {', '.join(_DTYPES[name])}, not {value}.")
+            continue
+        is_whole = name in _WHOLE_RANGES
+        least, most = _WHOLE_RANGES[name] if is_whole else _REAL_RANGES[name]
+        if type(value) not in ((int,) if is_whole else (int, float)) or not least <= value <= most:
+            wanted = f"{'a whole number' if is_whole else 'a number'} from {least:g} to {most:,.0f}"
+            raise BadInputError(f"{option} must be {wanted}, not {value}.")
+    if isinstance(given, Workload | PartialWorkload) and given.concurrency and given.request_rate:
+        raise BadInputError("Give --concurrency or --request-rate, not both.")
+
+
+def complete_workload(
+    given: Workload | PartialWorkload,
+    model: ModelShape,
+    devices: DevicePool,
+    pinned: PartialSettings,
+) -> tuple[Workload, list[str]]:
+    """The workload, and a note of what was assumed."""
+    on_cpu = devices.device.kind == "cpu"
+    context = pinned.max_model_len or model.max_positions
+    usual_input, usual_output = CPU_LENGTHS if on_cpu else ACCELERATOR_LENGTHS
+    room = context - given.input_len if given.input_len else context // 4
+    output_len = given.output_len or max(1, min(usual_output, room))
+    input_len = given.input_len or max(1, min(usual_input, context - output_len))
+    if input_len + output_len > context:
+        limit = "--max-model-len" if pinned.max_model_len else f"the context of {model.name}"
+        raise BadInputError(
+            f"A request of {input_len:,} + {output_len:,} tokens exceeds {limit}, which is "
+            f"{context:,}. Shorten --input-len or --output-len."
+        )
+    clients = given.concurrency
+    if clients is None and given.request_rate is None:
+        clients = devices.hosts if on_cpu else CLIENTS_PER_ACCELERATOR * devices.count
+    workload = Workload(
+        input_len,
+        output_len,
+        clients,
+        given.request_rate,
+        given.cached_fraction or 0.0,
+        given.ttft_ms,
+        given.tpot_ms,
+        given.longest_len,
+    )
+    assumed = [
+        f"--{name.replace('_', '-')} {getattr(workload, name)}"
+        for name in ("input_len", "output_len", "concurrency")
+        if getattr(workload, name) != getattr(given, name)
+    ]
+    return workload, [f"Assumed by default: {' '.join(assumed)}."] if assumed else []
+
+
+def pose(backend: Backend, workload: Workload, pinned: PartialSettings) -> Problem:
+    """Raises BadInputError if no layout could mend the settings."""
+    model = backend.model
+    dtype = pinned.dtype
+    if dtype is None and pinned.weights_dtype and BITS[pinned.weights_dtype] >= 16:
+        dtype = pinned.weights_dtype
+    dtype, weights_dtype = backend.default_dtypes(dtype)
+    asked_kv = model.quantization.kv_dtype if model.quantization else None
+    seqs, drafts = pinned.max_num_seqs or 1, pinned.speculative_tokens or 0
+    settings = Settings(
+        max_model_len=pinned.max_model_len or workload.input_len + workload.output_len,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=pinned.max_num_batched_tokens or seqs * (1 + drafts),
+        dtype=dtype,
+        weights_dtype=pinned.weights_dtype or weights_dtype,
+        kv_dtype=pinned.kv_dtype or asked_kv or dtype,
+        block_size=backend.block_size(),
+        kv_cache_bytes=pinned.kv_cache_bytes,
+        speculative_tokens=drafts,
+    )
+    if pinned.memory_utilization:
+        settings = replace(settings, memory_utilization=pinned.memory_utilization)
+    check_settings(backend, settings)
+    return Problem(backend, workload, settings, pinned)
+
+
+def check_settings(backend: Backend, settings: Settings) -> None:
+    model, engine = backend.model, backend.engine
+    if settings.max_model_len > model.max_positions:
+        raise BadInputError(
+            f"--max-model-len {settings.max_model_len:,} exceeds the {model.max_positions:,} "
+            f"positions of {model.name}. Use at most that."
+        )
+    if settings.speculative_tokens and not model.mtp_layers:
+        raise BadInputError(f"{model.name} has no MTP layer. Leave out --speculative-tokens.")
+    rows = settings.max_num_seqs * (1 + settings.speculative_tokens)
+    if settings.max_num_batched_tokens < rows:
+        raise BadInputError(
+            f"--max-num-batched-tokens {settings.max_num_batched_tokens} is less than the "
+            f"{rows} tokens of one decode step. Raise it, or lower --max-num-seqs."
+        )
+    if engine.maxtext_checkpoint is not None and backend.device.kind != "tpu":
+        raise BadInputError(f"--maxtext-checkpoint needs TPUs, not {backend.device.name}.")
+    if engine.maxtext_checkpoint == "":
+        raise BadInputError("--maxtext-checkpoint is empty. Give the checkpoint's path.")
+    backend.check(settings)

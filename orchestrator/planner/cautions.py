@@ -1,0 +1,91 @@
+"""What may go wrong with a candidate."""
+
+from collections.abc import Iterator
+
+from orchestrator.backends import Backend
+from orchestrator.planner.assumptions import Problem
+from orchestrator.planner.latency import queue_warning
+from orchestrator.planner.memory import Footprint
+from orchestrator.planner.sizing import deployment_of, error_bytes
+from orchestrator.spec.plan import Candidate
+from orchestrator.spec.units import show_bytes
+
+
+def doubts(backend: Backend, candidate: Candidate) -> list[str]:
+    """The warnings that put a candidate behind those with none."""
+    layout, domain = candidate.layout, backend.devices.domain_size
+    found = list(backend.doubts(layout, candidate.settings))
+    spans_domains = layout.dcp > 1 and layout.ranks > domain and domain % layout.dcp
+    if spans_domains and backend.device.kind != "cpu":
+        found.append(
+            f"A DCP group of {layout.dcp} spans link domains of {domain} devices, so each "
+            "layer's gather and merge cross the network."
+        )
+    return found
+
+
+def warnings(problem: Problem, candidate: Candidate) -> tuple[str, ...]:
+    backend, layout, settings = problem.backend, candidate.layout, candidate.settings
+    deployment = deployment_of(backend, layout, settings, candidate.memory)
+    found = (
+        queue_warning(deployment, problem.workload, candidate.predicted),
+        *_missed_targets(problem, candidate),
+        *doubts(backend, candidate),
+        *_changed_settings(problem, candidate),
+        *_memory(backend, candidate),
+        *backend.warnings(layout, settings),
+        *backend.model.warnings,
+        backend.device.caveat,
+        _unmeasured(candidate),
+    )
+    return tuple(warning for warning in found if warning)
+
+
+def _missed_targets(problem: Problem, candidate: Candidate) -> Iterator[str]:
+    workload, predicted = problem.workload, candidate.predicted
+    for name, value, target in (
+        ("TTFT", predicted.ttft_ms, workload.ttft_ms),
+        ("TPOT", predicted.tpot_ms, workload.tpot_ms),
+    ):
+        if target and value > target:
+            yield f"Predicted {name} of {value:,.1f} ms misses the target of {target:,g} ms."
+
+
+def _changed_settings(problem: Problem, candidate: Candidate) -> Iterator[str]:
+    backend, settings, pinned = problem.backend, candidate.settings, problem.pinned
+    if pinned.kv_dtype is None and settings.kv_dtype != settings.dtype:
+        reason = backend.needs_fp8_kv(candidate.layout) or "the checkpoint asks for it"
+        yield f"The KV cache is fp8, not {settings.dtype}, which may cost accuracy: {reason}."
+    if pinned.max_model_len is None and settings.max_model_len < backend.model.max_positions:
+        remedy = "--kv-cache-bytes" if settings.kv_cache_bytes else "--max-model-len"
+        yield (
+            f"The context is shortened to {settings.max_model_len:,} of the model's "
+            f"{backend.model.max_positions:,} tokens, to fit in memory. {remedy} changes it."
+        )
+    if (longest := problem.workload.longest_len or 0) > settings.max_model_len:
+        yield (
+            f"The trace's longest request, of {longest:,} tokens, exceeds the context of "
+            f"{settings.max_model_len:,} and would be refused."
+        )
+
+
+def _memory(backend: Backend, candidate: Candidate) -> Iterator[str]:
+    layout, settings, count = candidate.layout, candidate.settings, backend.devices.count
+    error = error_bytes(backend, settings)
+    # A cache with twice the tokens that are needed, and twice the error in bytes, cannot be narrow.
+    memory = candidate.memory
+    is_ample = (
+        memory.kv_bytes > 2 * error and memory.kv_tokens > 2 * layout.dp * settings.max_model_len
+    )
+    if not is_ample and not Footprint(backend, layout, settings).fitting(settings, error):
+        yield (
+            f"A narrow fit, and so uncertain: one request of {settings.max_model_len:,} tokens "
+            f"would not fit if the engine took {show_bytes(error)} more than estimated."
+        )
+    if layout.devices < count:
+        yield f"It leaves {count - layout.devices:,} of the {count:,} devices idle."
+
+
+def _unmeasured(candidate: Candidate) -> str | None:
+    gaps = candidate.predicted.unmeasured
+    return f"No measurement backs the prediction for: {'; '.join(gaps)}." if gaps else None

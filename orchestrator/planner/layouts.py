@@ -1,0 +1,77 @@
+"""The layouts that a search tries."""
+
+from collections.abc import Iterator, Mapping
+from math import dist, log2
+
+from orchestrator.backends.hosts import most_replicas
+from orchestrator.spec.devices import DevicePool
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import ModelShape
+
+# Past these, nothing is gained that more replicas would not give. `--layout` may pin any size.
+MOST_TP, MOST_PP, MOST_RANKS = 64, 16, 128
+MOST_CPU_RANKS = 16
+
+
+def search_space(model: ModelShape, devices: DevicePool, most_ranks: int) -> Iterator[Layout]:
+    """Illegal ones too, so that a plan can say why the layout that someone expected is absent."""
+    for ranks in _replica_sizes(devices, most_ranks):
+        replicas = most_replicas(devices, ranks)
+        for pp in _divisors(ranks, MOST_PP if devices.device.kind != "cpu" else 1):
+            stage = ranks // pp
+            for tp in _divisors(stage, MOST_TP):
+                if tp < stage and not model.experts:
+                    continue
+                for dcp in _divisors(tp, tp):
+                    for ep in _expert_ways(model, stage):
+                        yield Layout(tp, dcp, stage // tp, ep, pp, replicas)
+
+
+def pinned_layout(degrees: Mapping[str, int], devices: DevicePool) -> Layout:
+    """Unnamed degrees are 1, but `replicas` fills the devices."""
+    ranks = Layout(**degrees).ranks
+    return Layout(**{"replicas": max(1, most_replicas(devices, ranks)), **degrees})
+
+
+class Neighbours:
+    """Finds the nearest of some layouts. The earlier of two that are equally near wins."""
+
+    def __init__(self, layouts: list[Layout]) -> None:
+        self._layouts = layouts
+        self._points = [_point(layout) for layout in layouts]
+
+    def nearest(self, layout: Layout) -> Layout | None:
+        point = _point(layout)
+        distances = [dist(point, other) for other in self._points]
+        return self._layouts[distances.index(min(distances))] if distances else None
+
+
+def _point(layout: Layout) -> tuple[float, ...]:
+    """Keeping tp and the size of a replica counts most; switching EP on or off, as one doubling."""
+    dealt = log2(layout.ep) / max(1.0, log2(layout.tp * layout.dp))
+    shape = log2(layout.dcp), log2(layout.dp), log2(layout.pp), min(dealt, 1.0)
+    return 2 * log2(layout.tp), 2 * log2(layout.ranks), *shape
+
+
+def _replica_sizes(devices: DevicePool, most_ranks: int) -> list[int]:
+    """Those that use every device, powers of two, and a whole TPU slice."""
+    count, per_host = devices.count, devices.per_host
+    if devices.device.kind == "cpu":
+        most_ranks = MOST_CPU_RANKS
+    sizes = {
+        ranks
+        for ranks in range(1, min(count, most_ranks) + 1)
+        if (count % ranks == 0 or ranks.bit_count() == 1)
+        and (ranks <= per_host or ranks % per_host == 0)
+    }
+    if devices.device.kind == "tpu":
+        sizes = {ranks for ranks in sizes if ranks <= per_host} | {min(count, devices.domain_size)}
+    return sorted(sizes)
+
+
+def _expert_ways(model: ModelShape, stage: int) -> list[int]:
+    return [1, stage] if model.experts and stage > 1 else [1]
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]

@@ -1,0 +1,149 @@
+"""Memory on each device of a layout, and the KV tokens that it leaves room for."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from orchestrator.backends import Backend, backend_for
+from orchestrator.spec.caches import sequence_tokens, window_of
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Job, Memory
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard, kv_copies
+from orchestrator.spec.units import GIB, MIB, show_bytes
+from orchestrator.spec.weights import weights_bytes
+
+# A CPU host is somebody's laptop: its ranks share this much cache, unless one request needs more.
+CPU_KV_BYTES_PER_HOST = GIB
+LEAST_CPU_KV_BYTES = 128 * MIB
+
+
+class _Stage(NamedTuple):
+    weights_bytes: int
+    token_bytes: int
+    sequence_state_bytes: int
+
+
+def device_memory(job: Job, layout: Layout, settings: Settings) -> Memory:
+    """Whether or not one request of `max_model_len` fits."""
+    return Footprint(backend_for(job), layout, settings).memory(settings)
+
+
+class Footprint:
+    """A layout's bytes. Methods take settings that differ from the first in their limits alone."""
+
+    def __init__(self, backend: Backend, layout: Layout, settings: Settings) -> None:
+        self._backend, self._model, self._layout = backend, backend.model, layout
+        self._usable_bytes = int(backend.device.memory_bytes * settings.memory_utilization)
+        self._stages = [
+            _Stage(
+                weights_bytes(self._model, shard, settings)
+                + backend.extra_weights_bytes(shard, settings),
+                backend.token_bytes(shard, settings),
+                backend.sequence_state_bytes(shard, settings),
+            )
+            for shard in Shard.of_each_stage(layout)
+        ]
+        self._token_bytes = max(stage.token_bytes for stage in self._stages)
+        self._slides = any(map(window_of, self._model.attentions))
+
+    def memory(self, settings: Settings, error_bytes: int = 0) -> Memory:
+        """Stages hold the same tokens, so the tightest decides. The figures are the fullest's.
+
+        `error_bytes` asks what would be left if the workspace were that much larger.
+        """
+        layout, seqs = self._layout, settings.max_num_seqs
+        workspace = self._backend.workspace_bytes(layout, settings) + error_bytes
+        stored = min(
+            self._kv_bytes(stage, workspace, settings) // stage.token_bytes
+            for stage in self._stages
+            if stage.token_bytes
+        )
+        stored -= stored % settings.block_size
+        if any(self._spare_bytes(stage, workspace, settings) < 0 for stage in self._stages):
+            stored = 0
+        fullest = max(
+            self._stages,
+            key=lambda s: s.weights_bytes + seqs * s.sequence_state_bytes + stored * s.token_bytes,
+        )
+        return Memory(
+            weights_bytes=fullest.weights_bytes,
+            kv_bytes=stored * fullest.token_bytes,
+            kv_tokens=stored * layout.dcp * layout.dp,
+            kv_copies=_whole_if_possible(kv_copies(layout, self._model.kv_heads)),
+            state_bytes=seqs * fullest.sequence_state_bytes,
+            workspace_bytes=workspace,
+        )
+
+    def fitting(self, settings: Settings, error_bytes: int = 0) -> Memory | None:
+        """The memory, if it holds one request of `max_model_len`."""
+        memory = self.memory(settings, error_bytes)
+        fits = memory.kv_tokens // self._layout.dp >= self._request_tokens(settings)
+        return memory if fits else None
+
+    def with_cpu_cache(self, settings: Settings) -> Settings:
+        """A modest cache that still holds one request, as far as the memory goes."""
+        layout, devices = self._layout, self._backend.devices
+        blocks = -(-self._request_tokens(settings) // (settings.block_size * layout.dcp))
+        needed = blocks * settings.block_size * self._token_bytes
+        modest = max(CPU_KV_BYTES_PER_HOST // devices.per_host, LEAST_CPU_KV_BYTES)
+        memory = self.memory(replace(settings, kv_cache_bytes=None))
+        state = memory.state_bytes if self._backend.state_shares_kv_bytes() else 0
+        size = max(needed, min(modest, memory.kv_bytes // 2)) + state
+        return replace(settings, kv_cache_bytes=size)
+
+    def longest_context(self, settings: Settings, most: int, error_bytes: int = 0) -> int:
+        """The largest `max_model_len` up to `most` that fits, to within 1%; 0 if none does."""
+        fits, too_long, length = 0, most + 1, most
+        while too_long - fits > max(1, fits // 100):
+            if self.fitting(replace(settings, max_model_len=length), error_bytes):
+                fits = length
+            else:
+                too_long = length
+            length = (fits + too_long) // 2
+        return fits
+
+    def shortfall(self, settings: Settings) -> str:
+        """The rule that a layout breaks when it is not `fitting`."""
+        memory, layout = self.memory(settings), self._layout
+        usable = f"{show_bytes(self._usable_bytes)} of usable memory a device"
+        parts = {"weights": memory.weights_bytes, "workspace": memory.workspace_bytes}
+        if memory.weights_bytes > self._usable_bytes:
+            return f"weights of {show_bytes(memory.weights_bytes)} exceed the {usable}"
+        if memory.state_bytes:
+            parts["recurrent state"] = memory.state_bytes
+        if settings.kv_cache_bytes:
+            parts["KV cache"] = settings.kv_cache_bytes
+        if sum(parts.values()) > self._usable_bytes:
+            listed = ", ".join(f"{name} {show_bytes(size)}" for name, size in parts.items())
+            return f"{show_bytes(sum(parts.values()))} ({listed}) exceed the {usable}"
+        needed = self._request_tokens(settings) * self._token_bytes // layout.dcp
+        longest = self.longest_context(settings, settings.max_model_len)
+        return (
+            f"one request of {settings.max_model_len:,} tokens needs {show_bytes(needed)} of KV "
+            f"memory a device, and there is {show_bytes(memory.kv_bytes)}: "
+            f"the longest context that fits is {longest:,}"
+        )
+
+    def _request_tokens(self, settings: Settings) -> int:
+        length = settings.max_model_len
+        if not self._slides:
+            return length
+        # A sliding layer holds a whole prefill chunk before it frees what left its window.
+        windowed = sequence_tokens(self._model, settings, length)
+        return min(length, windowed + settings.max_num_batched_tokens)
+
+    def _spare_bytes(self, stage: _Stage, workspace: int, settings: Settings) -> int:
+        """What is left once everything, a pinned cache too, has its share."""
+        state = settings.max_num_seqs * stage.sequence_state_bytes
+        cache = self._kv_bytes(stage, workspace, settings) if settings.kv_cache_bytes else 0
+        return self._usable_bytes - stage.weights_bytes - workspace - state - cache
+
+    def _kv_bytes(self, stage: _Stage, workspace: int, settings: Settings) -> int:
+        if not settings.kv_cache_bytes:
+            return max(0, self._spare_bytes(stage, workspace, settings))
+        state = settings.max_num_seqs * stage.sequence_state_bytes
+        return max(0, settings.kv_cache_bytes - state * self._backend.state_shares_kv_bytes())
+
+
+def _whole_if_possible(number: float) -> float:
+    return int(number) if number.is_integer() else number

@@ -1,0 +1,127 @@
+"""Why a candidate is as it is, in numbers."""
+
+from collections.abc import Iterator
+
+from orchestrator.backends import Backend
+from orchestrator.planner.assumptions import Problem
+from orchestrator.planner.latency import Deployment, dcp_wins_from, meets_targets
+from orchestrator.planner.sizing import deployment_of
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.model import GroupedAttention, ModelShape
+from orchestrator.spec.plan import Candidate
+from orchestrator.spec.split import Shard, kv_copies
+from orchestrator.spec.units import counted, show_bytes
+
+
+def standing(problem: Problem, candidate: Candidate, best: Candidate, of: int) -> str:
+    """Where a candidate stands among `of` that work."""
+    predicted, workload = candidate.predicted, problem.workload
+    has_targets = workload.ttft_ms or workload.tpot_ms
+    figures = (
+        f"{predicted.output_tok_s:,.0f} tokens/s at {predicted.ttft_ms:,.0f} ms TTFT and "
+        f"{predicted.tpot_ms:,.1f} ms TPOT"
+    )
+    if candidate is not best:
+        share = predicted.output_tok_s / best.predicted.output_tok_s
+        return f"Predicted: {figures}, which is {share:.0%} of the throughput of {best.layout}."
+    if of == 1:
+        return f"Predicted: {figures}."
+    if has_targets and not meets_targets(predicted, workload):
+        return f"None of {of} layouts meets the targets. This one is nearest: {figures}."
+    merit = "throughput"
+    if workload.request_rate and not predicted.overloaded:
+        merit = "request latency"
+    within = " within the targets" if has_targets else ""
+    return f"Best predicted {merit}{within} of {of} layouts that work: {figures}."
+
+
+def explain(backend: Backend, candidate: Candidate) -> Iterator[str]:
+    layout, memory, settings = candidate.layout, candidate.memory, candidate.settings
+    yield _kv_split(backend.model, layout)
+    yield from _other_degrees(backend.model, layout)
+    state = f"{show_bytes(memory.state_bytes)} of state, " if memory.state_bytes else ""
+    yield (
+        f"A device holds {show_bytes(memory.weights_bytes)} of weights, {state}"
+        f"{show_bytes(memory.workspace_bytes)} of workspace and {show_bytes(memory.kv_bytes)} of "
+        f"{settings.kv_dtype} KV: {memory.kv_tokens:,} tokens a replica."
+    )
+    running = candidate.predicted.running / (layout.dp * layout.replicas)
+    yield (
+        f"At this load an attention group fills {running:,.0f} of its max_num_seqs="
+        f"{settings.max_num_seqs} slots, and prefills {settings.max_num_batched_tokens:,} "
+        "tokens a step."
+    )
+
+
+def dcp_trade(
+    problem: Problem, sharded: Candidate, plain: Candidate, crossover: bool
+) -> Iterator[str]:
+    """Compares two layouts that differ only in `dcp`. The `crossover` takes a search of its own."""
+    dcp = f"dcp={sharded.layout.dcp}"
+    tokens, fewer = sharded.memory.kv_tokens, plain.memory.kv_tokens
+    types = sharded.settings.kv_dtype, plain.settings.kv_dtype
+    unlike = f" in {types[1]}" if types[0] != types[1] else ""
+    step = sharded.predicted.decode_step_ms, plain.predicted.decode_step_ms
+    gain = sharded.predicted.output_tok_s / plain.predicted.output_tok_s - 1
+    yield (
+        f"{dcp} holds {tokens / fewer:.2g}× the tokens of dcp=1 ({tokens:,} against {fewer:,}"
+        f"{unlike}). A decode step takes {step[0]:,.1f} ms against {step[1]:,.1f}, and throughput "
+        f"changes by {gain:+.0%}."
+    )
+    if not crossover:
+        return
+    pair = _deployment(problem.backend, sharded), _deployment(problem.backend, plain)
+    start = dcp_wins_from(*pair, problem.workload)
+    if start is None:
+        context = min(sharded.settings.max_model_len, plain.settings.max_model_len)
+        yield f"At this load {dcp} is no faster than dcp=1 for any context up to {context:,}."
+    elif start == 0:
+        yield f"At this load {dcp} is faster than dcp=1 for prompts of any length."
+    else:
+        about = float(f"{start:.2g}")
+        yield f"At this load {dcp} starts to win at prompts of about {about:,.0f} tokens."
+
+
+def _deployment(backend: Backend, candidate: Candidate) -> Deployment:
+    return deployment_of(backend, candidate.layout, candidate.settings, candidate.memory)
+
+
+def _kv_split(model: ModelShape, layout: Layout) -> str:
+    tp, dcp, heads = layout.tp, layout.dcp, model.kv_heads
+    is_grouped = isinstance(model.attentions[0], GroupedAttention)
+    cache = counted(heads, "KV head") if is_grouped else "MLA's one latent cache"
+    plain = f"tp={tp} stores {cache} {_times(kv_copies(Layout(tp), heads))}"
+    if tp < heads:
+        plain += f", {len(Shard(Layout(tp), 0).kv_heads(heads))} on the fullest rank"
+    if dcp == 1:
+        return f"{plain}."
+    return (
+        f"{plain}; dcp={dcp} deals the tokens out over {dcp} ranks and stores each "
+        f"{_times(kv_copies(layout, heads))}."
+    )
+
+
+def _other_degrees(model: ModelShape, layout: Layout) -> Iterator[str]:
+    first = Shard(layout, 0)
+    if layout.dp > 1:
+        yield (
+            f"dp={layout.dp} gives {layout.dp} attention groups their own requests and KV, at the "
+            f"cost of {layout.dp} copies of the attention weights."
+        )
+    if (experts := model.experts) and layout.tp * layout.dp > 1:
+        held, width = len(first.experts(experts.count)), len(first.expert_width(experts.width))
+        cut = (
+            "whole"
+            if width == experts.width
+            else f"cut to {width} of their {experts.width} columns"
+        )
+        yield f"ep={layout.ep} gives a rank {held} of the {experts.count} experts, {cut}."
+    if layout.pp > 1:
+        layers = len(model.layers)
+        yield f"pp={layout.pp} gives a stage {len(first.layers(layers))} of the {layers} layers."
+    if layout.replicas > 1:
+        yield f"{layout.replicas:,} replicas of {counted(layout.ranks, 'device')} share the load."
+
+
+def _times(count: float) -> str:
+    return "once" if count == 1 else f"{count:.3g} times"

@@ -1,0 +1,100 @@
+"""The search: every layout tried, the working ones ranked and explained. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from orchestrator.planner import cautions, layouts, reasons
+from orchestrator.planner.assumptions import Problem
+from orchestrator.planner.latency import rank_key
+from orchestrator.planner.sizing import admit, size
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Candidate, Plan, Rejection
+from orchestrator.spec.split import Shard
+from orchestrator.spec.weights import weights_bytes
+
+CROSSOVERS_SOUGHT = 8
+"""For how many of the best candidates the reasons say where DCP starts to win."""
+
+
+def search(problem: Problem, pinned: Layout | None = None) -> Plan:
+    """A plan, which has no candidates if no layout works."""
+    outcomes = [size(problem, layout) for layout in ([pinned] if pinned else _space(problem))]
+    working = sorted(
+        (outcome for outcome in outcomes if isinstance(outcome, Candidate)),
+        key=lambda candidate: order(problem, candidate),
+    )
+    refused = [outcome for outcome in outcomes if isinstance(outcome, Rejection)]
+    alternatives = [candidate.layout for candidate in working]
+    if pinned and refused:
+        alternatives = list(admitted_layouts(problem))
+    backend = problem.backend
+    return Plan(
+        backend.model,
+        backend.engine,
+        backend.devices,
+        problem.workload,
+        described(problem, working),
+        _with_nearest(refused, layouts.Neighbours(alternatives)),
+        pinned=problem.pinned,
+    )
+
+
+def order(problem: Problem, candidate: Candidate) -> tuple[float | Layout, ...]:
+    """Within the targets, then free of doubts, then the fastest, then the simplest."""
+    overloaded, miss, slowness = rank_key(candidate.predicted, problem.workload)
+    is_doubted = bool(cautions.doubts(problem.backend, candidate))
+    return overloaded, miss > 1, is_doubted, miss, slowness, candidate.layout
+
+
+def admitted_layouts(problem: Problem) -> Iterable[Layout]:
+    """The layouts that work, unranked and one by one, which is far quicker than a search."""
+    return (x for x in _space(problem) if not isinstance(admit(problem, x), Rejection))
+
+
+def described(problem: Problem, ranked: list[Candidate]) -> tuple[Candidate, ...]:
+    """With commands, reasons and warnings."""
+    by_layout = {candidate.layout: candidate for candidate in ranked}
+    # Of the layouts that differ from a plain one only in dcp, the best.
+    best_sharded = {_plain(c.layout): c for c in reversed(ranked) if c.layout.dcp > 1}
+    finished = []
+    for place, candidate in enumerate(ranked):
+        layout = candidate.layout
+        kv_split, *others = reasons.explain(problem.backend, candidate)
+        why = [reasons.standing(problem, candidate, ranked[0], len(ranked)), kv_split]
+        sharded = candidate if layout.dcp > 1 else best_sharded.get(layout)
+        if sharded:
+            plain = by_layout.get(_plain(layout)) or size(problem, _plain(layout))
+            if isinstance(plain, Candidate):
+                why += reasons.dcp_trade(problem, sharded, plain, place < CROSSOVERS_SOUGHT)
+            else:
+                why.append(f"It does not work with dcp=1: {plain.reason}.")
+        finished.append(
+            replace(
+                candidate,
+                processes=problem.backend.processes(layout, candidate.settings),
+                why=(*why, *others),
+                warnings=cautions.warnings(problem, candidate),
+            )
+        )
+    return tuple(finished)
+
+
+def _space(problem: Problem) -> Iterable[Layout]:
+    """Replicas may pass the usual limit where the weights alone need a quarter of it."""
+    model, devices = problem.backend.model, problem.backend.devices
+    whole = weights_bytes(model, Shard(Layout(), 0), problem.settings)
+    most_ranks = max(layouts.MOST_RANKS, 4 * whole // devices.device.memory_bytes)
+    return layouts.search_space(model, devices, most_ranks)
+
+
+def _plain(layout: Layout) -> Layout:
+    return replace(layout, dcp=1)
+
+
+def _with_nearest(refused: list[Rejection], working: layouts.Neighbours) -> tuple[Rejection, ...]:
+    completed = []
+    for rejection in refused:
+        nearest = working.nearest(rejection.layout)
+        advice = f" The nearest layout that works is {nearest}." if nearest else ""
+        completed.append(Rejection(rejection.layout, f"{rejection.reason}.{advice}"))
+    return tuple(completed)

@@ -1,0 +1,139 @@
+"""One layout taken through the engine's rules, the memory model and the latency model."""
+
+from dataclasses import replace
+
+from orchestrator.backends import Backend
+from orchestrator.backends.hosts import placement_rule
+from orchestrator.planner.assumptions import Problem
+from orchestrator.planner.latency import Deployment, choose_batching, predict
+from orchestrator.planner.latency.batching import LEAST_CHUNK_TOKENS
+from orchestrator.planner.memory import Footprint
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.plan import Candidate, Memory, Rejection
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.units import GIB
+from orchestrator.spec.workload import Workload
+
+MEMORY_ERROR_BYTES = 2 * GIB
+"""By how much an engine's overhead may exceed the estimate, on an accelerator."""
+
+_CONTEXT_STEP = 1024
+_KV_KEPT_FOR_LOAD = 0.9
+
+
+def broken_rule(backend: Backend, layout: Layout, settings: Settings) -> str | None:
+    rule = layout.broken_rule() or placement_rule(backend.devices, layout)
+    rule = rule or next(backend.broken_rules(layout, settings), None)
+    if not rule and settings.kv_dtype != "fp8" and (reason := backend.needs_fp8_kv(layout)):
+        return f"{reason}, so it needs --kv-dtype fp8, not {settings.kv_dtype}"
+    return rule
+
+
+def admit(problem: Problem, layout: Layout) -> tuple[Footprint, Settings] | Rejection:
+    """Whether the layout works at all, with the smallest batch that the pins allow."""
+    backend, settings = problem.backend, problem.settings
+    if problem.pinned.kv_dtype is None and backend.needs_fp8_kv(layout):
+        settings = replace(settings, kv_dtype="fp8")
+    if rule := broken_rule(backend, layout, settings):
+        return Rejection(layout, rule)
+    if problem.pinned.max_num_batched_tokens is None:
+        chunk = max(settings.max_num_batched_tokens, LEAST_CHUNK_TOKENS)
+        settings = replace(settings, max_num_batched_tokens=chunk)
+    footprint = Footprint(backend, layout, settings)
+    sized = _with_cache(problem, footprint, settings)
+    if not footprint.fitting(sized):
+        return Rejection(layout, footprint.shortfall(sized))
+    return footprint, settings
+
+
+def size(problem: Problem, layout: Layout) -> Candidate | Rejection:
+    """A candidate that still lacks its commands and its reasons."""
+    admitted = admit(problem, layout)
+    if isinstance(admitted, Rejection):
+        return admitted
+    footprint, smallest = admitted
+    settings = _with_batching(
+        problem, layout, footprint, _for_longest(problem, footprint, smallest)
+    )
+    if problem.pinned.max_model_len is None:
+        settings = replace(settings, max_model_len=_context(problem, layout, footprint, settings))
+    return measure(problem.backend, problem.workload, layout, settings, footprint.memory(settings))
+
+
+def measure(
+    backend: Backend, workload: Workload, layout: Layout, settings: Settings, memory: Memory
+) -> Candidate:
+    predicted = predict(deployment_of(backend, layout, settings, memory), workload)
+    return Candidate(layout, memory, predicted, settings)
+
+
+def deployment_of(
+    backend: Backend, layout: Layout, settings: Settings, memory: Memory
+) -> Deployment:
+    return Deployment(backend.model, backend.devices, backend.engine.name, layout, settings, memory)
+
+
+def error_bytes(backend: Backend, settings: Settings) -> int:
+    """A pinned cache keeps its size; the engine sizes any other from what is left."""
+    return (
+        0 if settings.kv_cache_bytes else min(MEMORY_ERROR_BYTES, backend.device.memory_bytes // 16)
+    )
+
+
+def _with_cache(problem: Problem, footprint: Footprint, settings: Settings) -> Settings:
+    if problem.backend.device.kind == "cpu" and problem.pinned.kv_cache_bytes is None:
+        return footprint.with_cpu_cache(settings)
+    return settings
+
+
+def _for_longest(problem: Problem, footprint: Footprint, settings: Settings) -> Settings:
+    """Makes room for a trace's longest request before the batch takes it, if there is room."""
+    longest = min(problem.workload.longest_len or 0, problem.backend.model.max_positions)
+    if problem.pinned.max_model_len or longest <= settings.max_model_len:
+        return settings
+    longer = replace(settings, max_model_len=longest)
+    return longer if footprint.fitting(_with_cache(problem, footprint, longer)) else settings
+
+
+def _with_batching(
+    problem: Problem, layout: Layout, footprint: Footprint, smallest: Settings
+) -> Settings:
+    backend, pinned = problem.backend, problem.pinned
+
+    def completed(settings: Settings) -> Settings:
+        if chunk := pinned.max_num_batched_tokens:
+            seqs = min(settings.max_num_seqs, chunk // (1 + settings.speculative_tokens))
+            settings = replace(settings, max_num_seqs=seqs, max_num_batched_tokens=chunk)
+        return _with_cache(problem, footprint, settings)
+
+    chosen = choose_batching(
+        backend.model,
+        backend.devices,
+        backend.engine.name,
+        layout,
+        smallest,
+        problem.workload,
+        lambda settings: footprint.fitting(completed(settings)),
+        pinned_seqs=pinned.max_num_seqs is not None,
+    )
+    chosen = completed(chosen)
+    return chosen if footprint.fitting(chosen) else completed(smallest)
+
+
+def _context(problem: Problem, layout: Layout, footprint: Footprint, settings: Settings) -> int:
+    """The model's whole context, or the longest round one that is safe.
+
+    Sparse attention's buffers grow with the context, and may not take KV that the load needs.
+    """
+    backend, workload, least = problem.backend, problem.workload, settings.max_model_len
+    longest = footprint.longest_context(
+        settings, backend.model.max_positions, error_bytes(backend, settings)
+    )
+    clients = workload.concurrency or settings.max_num_seqs * layout.dp * layout.replicas
+    load_tokens = 2 * clients * (workload.input_len + workload.output_len) / layout.replicas
+    kept_tokens = min(load_tokens, _KV_KEPT_FOR_LOAD * footprint.memory(settings).kv_tokens)
+    while footprint.memory(replace(settings, max_model_len=longest)).kv_tokens < kept_tokens:
+        longest //= 2
+    if _CONTEXT_STEP < longest < backend.model.max_positions:
+        longest -= longest % _CONTEXT_STEP
+    return max(least, longest)
