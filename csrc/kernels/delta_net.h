@@ -1,29 +1,17 @@
-// Gated DeltaNet, token by token. Row `r` reads the state in slot `sources[r]`, or zeros if that is
-// negative, and leaves the next state in slot `targets[r]`.
-
-// The state that a row goes on from, in the slot where it ends. `part` indexes a slot's parts.
-inline const float* prior_state(const View& states, const View& sources, float* target, Index row,
-                                Index part, Index floats) {
-  const Index source = *sources.at<std::int32_t>(row);
-  if (source >= 0) return states.at(source, part);
-  std::fill_n(target, floats, 0.0f);
-  return target;
-}
+// Gated DeltaNet, token by token. Row `r` advances the state in slot `seats[r]`.
 
 // `weight` is `[taps, channels]`; a state is the last `taps - 1` inputs, oldest first.
-inline void causal_conv(const View& x, const View& weight, const View& states, const View& sources,
-                        const View& targets) {
+inline void causal_conv(const View& x, const View& weight, const View& states, const View& seats) {
   const Index channels = x.shape[1], history = states.shape[1];
   for (Index row = 0; row < x.shape[0]; row++) {
-    float* next = states.at(*targets.at<std::int32_t>(row));
-    const float* past = prior_state(states, sources, next, row, 0, history * channels);
+    float* past = states.at(*seats.at<std::int32_t>(row));
     for (Index i = 0; i < channels; i += lanes) {
       const Index left = channels - i;
       Vec total = {};
       for (Index tap = 0; tap <= history; tap++) {
         const Vec input = load((tap < history ? past + tap * channels : x.at(row)) + i, left);
         total = fma(input, load(weight.at(tap) + i, left), total);
-        if (tap > 0) store(next + (tap - 1) * channels + i, input, left);
+        if (tap > 0) store(past + (tap - 1) * channels + i, input, left);
       }
       store(x.at(row) + i, silu(total), left);
     }
@@ -40,8 +28,8 @@ inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 // One token of one head. Its state is `[key_dim, value_dim]`, and each column evolves alone.
 struct DeltaStep {
-  const float *query, *key, *value, *past;
-  float *next, *out;
+  const float *query, *key, *value;
+  float *state, *out;
   Index key_dim, value_dim;
   float decay, rate;
 
@@ -52,17 +40,17 @@ struct DeltaStep {
     Vec change[vectors] = {}, result[vectors] = {};
     for (Index i = 0; i < key_dim; i++)
       UNROLLED for (int v = 0; v < vectors; v++) {
-        const Vec state = load(past + i * value_dim + first + v * lanes, left);
-        change[v] = fma(splat(key[i]), state, change[v]);
+        const Vec past = load(state + i * value_dim + first + v * lanes, left);
+        change[v] = fma(splat(key[i]), past, change[v]);
       }
     UNROLLED for (int v = 0; v < vectors; v++)
       change[v] = fma(change[v], splat(-decay), load(value + first + v * lanes, left)) * rate;
     for (Index i = 0; i < key_dim; i++)
       UNROLLED for (int v = 0; v < vectors; v++) {
-        const Index place = i * value_dim + first + v * lanes;
-        const Vec state = fma(splat(key[i]), change[v], load(past + place, left) * decay);
-        store(next + place, state, left);
-        result[v] = fma(splat(query[i]), state, result[v]);
+        float* place = state + i * value_dim + first + v * lanes;
+        const Vec next = fma(splat(key[i]), change[v], load(place, left) * decay);
+        store(place, next, left);
+        result[v] = fma(splat(query[i]), next, result[v]);
       }
     UNROLLED for (int v = 0; v < vectors; v++) store(out + first + v * lanes, result[v], left);
   }
@@ -77,8 +65,7 @@ struct DeltaStep {
 // A row of `qkv` holds the query, key and value heads; a row of `gates` holds the output gates,
 // then each head's write strength, then each head's time step.
 inline void gated_delta_rule(const View& qkv, const View& gates, const DeltaNet& net,
-                             const View& states, const View& sources, const View& targets,
-                             const View& out) {
+                             const View& states, const View& seats, const View& out) {
   const Index heads = states.shape[1], key_dim = states.shape[2], value_dim = states.shape[3];
   const Index key_width = (qkv.shape[1] - heads * value_dim) / 2;
   float *query = scratch(2 * key_dim), *key = query + key_dim;
@@ -95,8 +82,7 @@ inline void gated_delta_rule(const View& qkv, const View& gates, const DeltaNet&
       step.query = query;
       step.key = key;
       step.value = qkv.at(row) + 2 * key_width + head * value_dim;
-      step.next = states.at(*targets.at<std::int32_t>(row), head);
-      step.past = prior_state(states, sources, step.next, row, head, key_dim * value_dim);
+      step.state = states.at(*seats.at<std::int32_t>(row), head);
       step.out = out.at(row) + head * value_dim;
       step.key_dim = key_dim;
       step.value_dim = value_dim;

@@ -55,10 +55,9 @@ struct Kernels {
   void (*attend)(const View& query, const Cached& keys, const Cached& values, const Visible&,
                  float scale, const View& out);
   void (*merge_attention)(const View& partials, const View& out);
-  void (*causal_conv)(const View& x, const View& weight, const View& states, const View& sources,
-                      const View& targets);
+  void (*causal_conv)(const View& x, const View& weight, const View& states, const View& seats);
   void (*gated_delta_rule)(const View& qkv, const View& gates, const DeltaNet&, const View& states,
-                           const View& sources, const View& targets, const View& out);
+                           const View& seats, const View& out);
 };
 
 // Null where the processor lacks the instructions.

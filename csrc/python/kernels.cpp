@@ -236,23 +236,22 @@ void merge_attention(View partials, Index with_lse, View out) {
   active->merge_attention(partials, out);
 }
 
-void expect_state_slots(const View& states, const View& sources, const View& targets, Index rows) {
+void expect_seats(const View& states, const View& seats, Index rows) {
   require(states.dense_from(1), "A slot's state must be contiguous.");
-  expect_indices("sources", sources, rows, no_lower_limit, states.shape[0]);
-  expect_indices("targets", targets, rows, 0, states.shape[0]);
+  expect_indices("seats", seats, rows, 0, states.shape[0]);
 }
 
-void causal_conv(View x, View weight, View states, View sources, View targets) {
+void causal_conv(View x, View weight, View states, View seats) {
   expect("x", x, f32, {any, any});
   expect("states", states, f32, {any, any, x.shape[1]});
   expect("weight", weight, f32, {states.shape[1] + 1, x.shape[1]});
-  expect_state_slots(states, sources, targets, x.shape[0]);
+  expect_seats(states, seats, x.shape[0]);
   WithoutGil unlocked;
-  active->causal_conv(x, weight, states, sources, targets);
+  active->causal_conv(x, weight, states, seats);
 }
 
 void gated_delta_rule(View qkv, View gates, View key_heads, View decay_rate, View step_bias,
-                      View norm, double eps, View states, View sources, View targets, View out) {
+                      View norm, double eps, View states, View seats, View out) {
   expect("states", states, f32, {any, any, any, any});
   const Index heads = states.shape[1], key_dim = states.shape[2], value_dim = states.shape[3];
   expect("qkv", qkv, f32, {any, any});
@@ -265,10 +264,10 @@ void gated_delta_rule(View qkv, View gates, View key_heads, View decay_rate, Vie
   expect("step_bias", step_bias, f32, {heads});
   expect("norm", norm, f32, {value_dim});
   expect("out", out, f32, {rows, heads * value_dim});
-  expect_state_slots(states, sources, targets, rows);
+  expect_seats(states, seats, rows);
   const DeltaNet net = {key_heads, decay_rate, step_bias, norm, float(eps)};
   WithoutGil unlocked;
-  active->gated_delta_rule(qkv, gates, net, states, sources, targets, out);
+  active->gated_delta_rule(qkv, gates, net, states, seats, out);
 }
 
 }  // namespace

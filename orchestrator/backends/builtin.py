@@ -20,10 +20,13 @@ MODEL_TYPES = (
     "llama",
     "qwen2",
     "qwen3",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
     "qwen3_moe",
+    "qwen3_next",
 )
-WEIGHTS_DTYPES: tuple[DType, ...] = ("float32", "bf16", "fp16")
-KV_DTYPES: tuple[DType, ...] = ("float32", "bf16", "fp16")
+WEIGHTS_DTYPES: tuple[DType, ...] = ("float32", "bf16", "fp16", "fp8")
+KV_DTYPES: tuple[DType, ...] = ("float32", "bf16", "fp16", "fp8")
 
 
 def refusal(model: ModelShape, layout: Layout, settings: Settings) -> str | None:
@@ -35,8 +38,7 @@ def refusal(model: ModelShape, layout: Layout, settings: Settings) -> str | None
 
 def model_refusal(model: ModelShape) -> str | None:
     """Why no layout of this model runs."""
-    mixers = [layer.mixer for layer in model.layers]
-    if any(isinstance(mixer, GroupedAttention) and mixer.window for mixer in mixers):
+    if any(isinstance(mixer, GroupedAttention) and mixer.window for mixer in model.attentions):
         return "the built-in engine has no sliding-window attention; use --engine vllm"
     if model.model_type not in MODEL_TYPES:
         return (
@@ -47,10 +49,11 @@ def model_refusal(model: ModelShape) -> str | None:
         first = stack[0].mixer if stack else None
         if isinstance(first, LatentAttention) and first.top_k and not first.indexer:
             return "its first sparse layer has no indexer; make indexer_types start with full"
-    if model.quantization:
+    stored = model.quantization
+    if stored and (stored.method != "fp8" or not stored.block or stored.experts_dtype):
         return (
-            f"the built-in engine does not read {model.quantization.method} checkpoints; "
-            "use an unquantized one, or --engine vllm"
+            f"the built-in engine does not read this kind of {stored.method} checkpoint; "
+            "use an unquantized one, an FP8 one with a weight_block_size, or --engine vllm"
         )
     return None
 
@@ -60,13 +63,12 @@ def layout_refusal(model: ModelShape, layout: Layout) -> str | None:
         return rule
     if layout.pp > 1:
         return f"the built-in engine has no pipeline stages, so pp={layout.pp} must be 1"
-    for mixer in dict.fromkeys(layer.mixer for layer in model.layers):
+    for mixer in *model.attentions, *model.recurrences:
         if isinstance(mixer, Attention) and layout.tp > mixer.query_heads:
             return f"tp={layout.tp} exceeds the {mixer.query_heads} query heads"
         if isinstance(mixer, GatedDeltaNet) and layout.tp > mixer.value_heads:
             return f"tp={layout.tp} exceeds the {mixer.value_heads} GDN value heads"
-    feed_forwards = (layer.feed_forward for layer in model.layers)
-    experts = next((part for part in feed_forwards if isinstance(part, Experts)), None)
+    experts = model.experts
     if experts is None and layout.ep > 1:
         return f"ep={layout.ep} needs a model with experts"
     if experts is None and layout.dp > 1:
@@ -83,6 +85,11 @@ def settings_refusal(model: ModelShape, settings: Settings) -> str | None:
     ):
         if dtype not in known:
             return f"the built-in engine takes {option} {', '.join(known)}, not {dtype}"
+    if settings.weights_dtype == "fp8" and not model.quantization:
+        return (
+            "the built-in engine does not quantize weights; "
+            "use a block-FP8 checkpoint, or leave out --weights-dtype"
+        )
     if settings.speculative_tokens and not (
         model.mtp_layers and isinstance(model.mtp_layers[0].mixer, LatentAttention)
     ):

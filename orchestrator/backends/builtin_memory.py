@@ -17,6 +17,8 @@ from orchestrator.spec.split import Shard
 
 # A running sequence has its live state, a snapshot of its prompt, and one of its latest block.
 _STATE_SLOTS_PER_SEQUENCE = 3
+# In an FP8 cache, this many numbers of a key or a value share a float32 scale.
+FP8_SCALE_BLOCK = 128
 
 
 class CacheShape(NamedTuple):
@@ -28,8 +30,9 @@ class CacheShape(NamedTuple):
     values_in_keys: bool
 
     def token_bytes(self, dtype: DType) -> int:
-        numbers = self.key_dim + (0 if self.values_in_keys else self.value_dim)
-        return self.kv_heads * numbers * BITS[dtype] // 8
+        dims = (self.key_dim,) if self.values_in_keys else (self.key_dim, self.value_dim)
+        scales = sum(-(-dim // FP8_SCALE_BLOCK) for dim in dims) if dtype == "fp8" else 0
+        return self.kv_heads * (sum(dims) * BITS[dtype] // 8 + 4 * scales)
 
 
 def running_layers(model: ModelShape, settings: Settings) -> tuple[Layer, ...]:
@@ -87,8 +90,7 @@ def state_bytes(model: ModelShape, layout: Layout, settings: Settings) -> int:
 
 
 def _state_numbers(mixer: GatedDeltaNet, shard: Shard) -> int:
-    """A rank holds its value heads and the key heads that they read."""
-    values, per_key_head = shard.gdn_heads(mixer.value_heads), mixer.value_heads // mixer.key_heads
-    key_heads = len({head // per_key_head for head in values})
+    values = shard.gdn_heads(mixer.value_heads)
+    key_heads = len(shard.gdn_key_heads(mixer.key_heads, mixer.value_heads))
     channels = 2 * key_heads * mixer.key_dim + len(values) * mixer.value_dim
     return len(values) * mixer.key_dim * mixer.value_dim + channels * (mixer.conv_width - 1)

@@ -1,7 +1,8 @@
 """The built-in engine's memory for one step. It depends on the batch limits, not on the context.
 
 Layers take their activations from an *arena* that is allocated at start. *Transient* tensors, which
-collectives and torch operations return, are bounded by the batch and by the tiles below.
+torch's own operations return, are bounded by the batch and by the tiles below. The bound also
+covers the plain torch kernels, and the copies that collectives make between hosts.
 """
 
 from typing import NamedTuple
@@ -31,6 +32,9 @@ INDEX_TILE_TOKENS = 1024
 ALIGNMENT_NUMBERS = 16
 _PADDING_NUMBERS = 32 * ALIGNMENT_NUMBERS
 _NUMBER_BYTES = 4
+# The plain torch kernels widen this much of a weight, and attend to this many tokens, at a time.
+_TORCH_WEIGHT_NUMBERS = 1 << 19
+_TORCH_TILE_TOKENS = 256
 
 
 class _Need(NamedTuple):
@@ -84,7 +88,8 @@ def _step(model: ModelShape, layout: Layout, settings: Settings) -> _Need:
     held = rows * (3 * hidden + selection)
     return _Need(
         arena=held + max(part.arena for part in parts) + _PADDING_NUMBERS,
-        transient=2 * rows * hidden * layout.dp + max(part.transient for part in parts),
+        # A torch kernel computes its result aside before copying it into the arena.
+        transient=max(sum(part) for part in parts) + 3 * rows * hidden + _TORCH_WEIGHT_NUMBERS,
     )
 
 
@@ -99,8 +104,10 @@ def _mixer(mixer: Mixer | None, shard: Shard, rows: int, settings: Settings) -> 
         return _latent(mixer, shard, rows, settings)
     if isinstance(mixer, GatedDeltaNet):
         heads = len(shard.gdn_heads(mixer.value_heads))
-        projected = rows * heads * 2 * (mixer.key_dim + mixer.value_dim + 1)
-        return _Need(2 * projected, 4 * projected)
+        keys = len(shard.gdn_key_heads(mixer.key_heads, mixer.value_heads)) * mixer.key_dim
+        # The torch kernels copy a query and a key for each value head, and one row's window.
+        in_torch = 6 * heads * (mixer.key_dim + mixer.value_dim + 1) * max(rows, mixer.conv_width)
+        return _Need(rows * (2 * keys + heads * (3 * mixer.value_dim + 2)), in_torch)
     return _Need()
 
 
@@ -110,12 +117,11 @@ def _attention(
     own = len(shard.query_heads(mixer.query_heads, mixer.kv_heads))
     gathered = len(shard.gathered_query_heads(mixer.query_heads, mixer.kv_heads))
     dcp = shard.layout.dcp
-    if dcp == 1:
-        return _Need(arena=rows * own * value_dim)
     partial = value_dim + 1
-    # Between hosts a collective also holds a copy of what it sends and of what it receives.
-    exchanged = 3 * rows * (gathered + dcp) * (key_dim + partial)
-    return _Need(rows * (gathered * partial + own * value_dim), exchanged)
+    context = 4 * _TORCH_TILE_TOKENS * len(shard.kv_heads(mixer.kv_heads)) * (key_dim + value_dim)
+    in_torch = context + rows * gathered * (4 * _TORCH_TILE_TOKENS + key_dim + 8 * partial)
+    exchanged = rows * (gathered * (key_dim + partial) + dcp * own * partial) if dcp > 1 else 0
+    return _Need(rows * own * value_dim + exchanged, max(in_torch, 2 * exchanged))
 
 
 def _latent(mixer: LatentAttention, shard: Shard, rows: int, settings: Settings) -> _Need:
@@ -148,8 +154,9 @@ def _feed_forward(part: FeedForward | None, shard: Shard, rows: int, hidden: int
     if isinstance(part, Experts):
         all_rows = rows * shard.layout.dp
         width = max(len(shard.expert_width(part.width)), len(shard.mlp(part.shared_width)))
-        arena = all_rows * (3 * hidden + 3 * width) + rows * (part.count + 1)
-        return _Need(arena, all_rows * (2 * hidden + 8 * part.count + 16 * part.active))
+        gathered = all_rows * (hidden + part.count) if shard.layout.dp > 1 else 0
+        arena = gathered + all_rows * (3 * hidden + 3 * width) + rows * (part.count + 1)
+        return _Need(arena, all_rows * (8 * part.count + 16 * part.active))
     return _Need()
 
 
@@ -158,9 +165,7 @@ def _logits(model: ModelShape, shard: Shard, settings: Settings) -> _Need:
         settings.max_num_batched_tokens, settings.max_num_seqs * (1 + settings.speculative_tokens)
     )
     layout = shard.layout
-    gathers = (layout.tp > 1) + layout.dp * (layout.dp > 1)
+    gathered = ((layout.tp > 1) + layout.dp * (layout.dp > 1)) * rows * model.vocab_size
+    own = rows * (model.hidden_size + len(shard.vocabulary(model.vocab_size)))
     sampling = 8 * model.vocab_size
-    return _Need(
-        arena=rows * (model.hidden_size + len(shard.vocabulary(model.vocab_size))),
-        transient=3 * gathers * rows * model.vocab_size + sampling,
-    )
+    return _Need(own + gathered, gathered + sampling)

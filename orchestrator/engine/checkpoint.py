@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from orchestrator.engine.kernels import Linear
+from orchestrator.engine.kernels import BlockScales, Linear
 from orchestrator.engine.options import read_json_object
 from orchestrator.spec.dtypes import DType
 from orchestrator.spec.errors import BadInputError
@@ -16,8 +16,9 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     "float32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
 }
-_STORED_DTYPES = ("F64", "F32", "BF16", "F16")
+_STORED_DTYPES = ("F64", "F32", "BF16", "F16", "F8_E4M3", "F8_E8M0")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -33,12 +34,20 @@ class Matrix(NamedTuple):
     columns: range | None = None
     expert: int | None = None
 
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return () if self.expert is None else (self.expert,)
+
 
 class Checkpoint:
-    """Reads map a file and copy out one slice, so the rest is neither read nor kept in memory."""
+    """Reads map a file and copy out one slice, so the rest is neither read nor kept in memory.
 
-    def __init__(self, folder: Path) -> None:
+    In a block-FP8 checkpoint, one scale covers a square of side `scale_block`.
+    """
+
+    def __init__(self, folder: Path, scale_block: int | None = None) -> None:
         self._folder = folder
+        self._scale_block = scale_block
         self._files: dict[str, Any] = {}
         for path in _weight_files(folder):
             try:
@@ -67,6 +76,19 @@ class Checkpoint:
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor[index]
 
+    def read_scales(self, name: str, part: Matrix) -> BlockScales:
+        """For part of an FP8 matrix, which need not start or end where a block does."""
+        block = self._scale_block
+        if not block or len(part.shape) < 2:
+            raise self._fault(f"has {name} in FP8, which its config.json does not call for")
+        *experts, height, width = part.shape
+        grid = (*experts, -(-height // block), -(-width // block))
+        columns = range(width)[_slice(part.columns)]
+        blocks = slice(columns.start // block, -(-columns.stop // block))
+        scales = self.read(f"{name}_scale_inv", grid, (*part.stack, slice(None), blocks)).float()
+        by_row = scales[torch.arange(height)[_slice(part.rows)] // block]
+        return BlockScales(by_row, block, columns.start % block)
+
     def close(self) -> None:
         self._files.clear()
 
@@ -77,15 +99,21 @@ class Checkpoint:
 
 
 class Weights:
-    """The tensors under one module of a checkpoint. `weights / "mlp"` goes down to a submodule."""
+    """The tensors under one module of a checkpoint. `weights / "mlp"` goes down to a submodule.
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, prefix: str = "") -> None:
+    Matrices are held as `dtype`, but with `keep_fp8` those that are stored in FP8 stay so.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, keep_fp8: bool = False, prefix: str = ""
+    ) -> None:
         self._checkpoint = checkpoint
         self._dtype = dtype
+        self._keep_fp8 = keep_fp8
         self._prefix = prefix
 
     def __truediv__(self, name: str | int) -> "Weights":
-        return Weights(self._checkpoint, self._dtype, f"{self._prefix}{name}.")
+        return Weights(self._checkpoint, self._dtype, self._keep_fp8, f"{self._prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._checkpoint
@@ -93,25 +121,42 @@ class Weights:
     def floats(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
         """A small tensor, such as a norm's weight, as float32."""
         stored = self._checkpoint.read(self._prefix + name, shape, (_slice(rows),))
+        if stored.dtype == TORCH_DTYPES["fp8"]:
+            return self._dequantized(Matrix(name, shape, rows))
         return stored.to(torch.float32, copy=True)
 
     def matrix(self, *parts: Matrix) -> Tensor:
-        """The parts' rows, one below the other, in the type that weights are held in."""
-        return torch.cat([self._view(part).to(self._dtype) for part in parts])
+        """The parts' rows, one below the other, as `dtype`."""
+        return torch.cat([self._dequantized(part).to(self._dtype) for part in parts])
 
     def linear(self, *parts: Matrix, bias: bool = False) -> Linear:
         """One product that gives the parts' outputs side by side."""
-        if not bias:
-            return Linear(self.matrix(*parts))
-        biases = [self.floats(f"{p.name}.bias", p.shape[0], rows=p.rows) for p in parts]
-        return Linear(self.matrix(*parts), torch.cat(biases))
+        biases = None
+        if bias:
+            biases = torch.cat(
+                [self.floats(f"{p.name}.bias", p.shape[0], rows=p.rows) for p in parts]
+            )
+        if self._keep_fp8:
+            views = [self._view(part) for part in parts]
+            if all(view.dtype == TORCH_DTYPES["fp8"] for view in views):
+                scales = BlockScales.join([self._scales(part) for part in parts])
+                return Linear(torch.cat(views), biases, scales)
+        return Linear(self.matrix(*parts), biases)
 
     def _view(self, part: Matrix) -> Tensor:
+        index = (*part.stack, _slice(part.rows), _slice(part.columns))
+        return self._checkpoint.read(self._name(part), part.shape, index[: len(part.shape)])
+
+    def _dequantized(self, part: Matrix) -> Tensor:
+        view = self._view(part)
+        return self._scales(part).apply(view) if view.dtype == TORCH_DTYPES["fp8"] else view
+
+    def _scales(self, part: Matrix) -> BlockScales:
+        return self._checkpoint.read_scales(self._name(part), part)
+
+    def _name(self, part: Matrix) -> str:
         # Some checkpoints keep a stack of experts as a bare parameter.
-        name = part.name if part.name in self else f"{part.name}.weight"
-        stack = () if part.expert is None else (part.expert,)
-        index = (*stack, _slice(part.rows), _slice(part.columns))
-        return self._checkpoint.read(self._prefix + name, part.shape, index)
+        return self._prefix + (part.name if part.name in self else f"{part.name}.weight")
 
 
 def spanning(items: range, width: int) -> range:

@@ -18,6 +18,7 @@ from orchestrator.engine.step import Step
 from orchestrator.engine.workspace import Workspace
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.split import Shard
+from orchestrator.spec.weights import plain_dtype
 
 _STOP = b""
 
@@ -79,8 +80,10 @@ class Rank:
         context = RankContext.join(self._mesh, self.shard, settings, self.caches, self.workspace)
         family = FAMILIES[model.model_type](model, Options.read(self.config.checkpoint), context)
         self.batch = Batch(settings, self.shard, family.rotary)
-        with closing(Checkpoint(self.config.checkpoint)) as checkpoint:
-            self._model = family.load(Weights(checkpoint, TORCH_DTYPES[settings.weights_dtype]))
+        scale_block = model.quantization.block if model.quantization else None
+        dtype, keep_fp8 = TORCH_DTYPES[plain_dtype(settings)], settings.weights_dtype == "fp8"
+        with closing(Checkpoint(self.config.checkpoint, scale_block)) as checkpoint:
+            self._model = family.load(Weights(checkpoint, dtype, keep_fp8))
 
     @torch.inference_mode()
     def _run(self, step: Step) -> torch.Tensor:

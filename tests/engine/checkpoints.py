@@ -1,8 +1,10 @@
 """Small random checkpoints of every family, built and saved by transformers."""
 
 import copy
+import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # Odd sizes, so that every split is uneven.
@@ -44,7 +46,27 @@ MLA = {
 }
 # With two index heads, ReLU zeroes a quarter of the scores, so ties decide many selections.
 SPARSE = MLA | {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 13}
+# Twelve value heads on eight ranks are uneven, and neighbours share some of the four key heads.
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "linear_conv_kernel_dim": 4,
+}
+HYBRID_MOE = HYBRID | {
+    "moe_intermediate_size": 22,
+    "shared_expert_intermediate_size": 26,
+    "num_experts": 10,
+    "num_experts_per_tok": 3,
+}
 FAMILIES = {
+    "qwen3_next": HYBRID_MOE,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID_MOE,
     "llama": {"head_dim": 16, "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "qwen2": {"tie_word_embeddings": True, "rope_parameters": YARN | {"rope_theta": 1e4}},
     "qwen3": {
@@ -99,4 +121,41 @@ def randomise(module, seed=0):
             tensor.copy_(noise * 1.3 / tensor.shape[-1] ** 0.5)
         else:
             tensor.copy_(0.2 * noise + name.endswith("weight"))
+        if name.endswith("A_log"):
+            tensor.mul_(5).sub_(3)  # A state that fades slowly, so that a wrong one still shows.
     return module
+
+
+@torch.no_grad()
+def save_with_mtp(folder, model_type):
+    """A checkpoint whose MTP layer often guesses right, laid out as DeepSeek publishes them.
+
+    Its layers add little to the embedding, so the last token says much about the next, and the MTP
+    layer mostly passes that token's embedding on.
+    """
+    overrides = {"indexer_types": ["full", "shared", "full"]} if model_type == "glm_moe_dsa" else {}
+    model = random_model(model_type, num_hidden_layers=3, **overrides)
+    for name, weight in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            weight *= 0.02
+    model.save_pretrained(folder)
+
+    tensors, hidden = load_file(folder / "model.safetensors"), model.config.hidden_size
+    extras = torch.nn.ModuleDict(
+        {
+            "enorm": torch.nn.RMSNorm(hidden),
+            "hnorm": torch.nn.RMSNorm(hidden),
+            "eh_proj": torch.nn.Linear(2 * hidden, hidden, bias=False),
+        }
+    )
+    randomise(extras)
+    passed_on = torch.diag(1 / extras.enorm.weight)
+    extras.eh_proj.weight.mul_(0.01)[:, :hidden] += 0.2 * passed_on
+    tensors |= extras.state_dict(prefix="model.layers.2.")
+    tensors["model.layers.2.shared_head.norm.weight"] = 1.1 * tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    config = json.loads((folder / "config.json").read_text())
+    config |= {key: value[:2] for key, value in config.items() if key.endswith("_types")}
+    config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))

@@ -1,8 +1,7 @@
 """Gated DeltaNet's two recurrences.
 
-Row `r` goes on from the state in slot `sources[r]`, or from zeros if that is negative, and leaves
-the next state in slot `targets[r]`. Rows run in order. So one call starts, continues, restores and
-snapshots any number of sequences, and a result does not depend on how a prompt was chunked.
+Row `r` advances the state in slot `seats[r]`, and rows run in order. So prefill and decode are one
+call, and a result does not depend on how a prompt was chunked.
 """
 
 from dataclasses import dataclass
@@ -15,17 +14,15 @@ from orchestrator.engine import native
 from orchestrator.engine.kernels import reference
 
 
-def causal_conv(
-    x: Tensor, weight: Tensor, states: Tensor, sources: Tensor, targets: Tensor
-) -> None:
+def causal_conv(x: Tensor, weight: Tensor, states: Tensor, seats: Tensor) -> None:
     """Convolve each channel of `[rows, channels]` with its past and apply SiLU, in place.
 
     `weight` is `[taps, channels]`, and `states` is `[slots, taps - 1, channels]`.
     """
     if kernels := native.kernels_for(x):
-        kernels.causal_conv(x, weight, states, sources, targets)
+        kernels.causal_conv(x, weight, states, seats)
     else:
-        reference.causal_conv(x, weight, states, sources, targets)
+        reference.causal_conv(x, weight, states, seats)
 
 
 @dataclass(frozen=True)
@@ -42,13 +39,7 @@ class DeltaRule:
     eps: float
 
     def __call__(
-        self,
-        qkv: Tensor,
-        gates: Tensor,
-        states: Tensor,
-        sources: Tensor,
-        targets: Tensor,
-        out: Tensor,
+        self, qkv: Tensor, gates: Tensor, states: Tensor, seats: Tensor, out: Tensor
     ) -> Tensor:
         """`states` is `[slots, heads, key_dim, value_dim]`; `out` is `[rows, heads × value_dim]`.
 
@@ -57,7 +48,7 @@ class DeltaRule:
         """
         if kernels := native.kernels_for(qkv):
             weights = self.key_heads, self.decay_rate, self.step_bias, self.norm, self.eps
-            kernels.gated_delta_rule(qkv, gates, *weights, states, sources, targets, out)
+            kernels.gated_delta_rule(qkv, gates, *weights, states, seats, out)
             return out
         _, heads, key_dim, value_dim = states.shape
         key_width = (qkv.shape[1] - out.shape[1]) // 2
@@ -70,8 +61,7 @@ class DeltaRule:
             torch.exp(-self.decay_rate * functional.softplus(step + self.step_bias)),
             strength.sigmoid(),
             states,
-            sources,
-            targets,
+            seats,
         )
         normed = reference.rms_norm(mixed, self.norm, self.eps).flatten(1)
         return torch.mul(normed, functional.silu(output_gate), out=out)

@@ -1,6 +1,7 @@
 """Matrix products that keep weights in their stored type and accumulate in float32."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ class BlockScales:
     values: Tensor
     block_size: int
     offset: int = 0
+
+    @classmethod
+    def join(cls, parts: Sequence["BlockScales"]) -> "BlockScales":
+        """For weights with the same inputs, one below the other."""
+        return replace(parts[0], values=torch.cat([part.values for part in parts]))
+
+    def apply(self, numbers: Tensor) -> Tensor:
+        return reference.dequantize(numbers, self.values, self.block_size, self.offset)
 
 
 class Linear:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orchestrator.backends.builtin_memory import FP8_SCALE_BLOCK
 from orchestrator.engine import native
 from orchestrator.engine.kernels import reference
 
@@ -107,4 +108,4 @@ class PagedKV:
 
 
 def _scale_blocks(dim: int) -> int:
-    return -(-dim // reference.KV_SCALE_BLOCK)
+    return -(-dim // FP8_SCALE_BLOCK)

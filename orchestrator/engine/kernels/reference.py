@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from orchestrator.backends.builtin_memory import FP8_SCALE_BLOCK
+
 FP8 = torch.float8_e4m3fn
-KV_SCALE_BLOCK = 128
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -55,28 +56,26 @@ def merge_attention(partials: Tensor) -> Tensor:
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """FP8 numbers, and for each block of the last dimension the scale that fits its peak."""
-    blocks = functional.pad(x, (0, -x.shape[-1] % KV_SCALE_BLOCK))
+    blocks = functional.pad(x, (0, -x.shape[-1] % FP8_SCALE_BLOCK))
     peaks = (
-        blocks.unflatten(-1, (blocks.shape[-1] // KV_SCALE_BLOCK, KV_SCALE_BLOCK)).abs().amax(-1)
+        blocks.unflatten(-1, (blocks.shape[-1] // FP8_SCALE_BLOCK, FP8_SCALE_BLOCK)).abs().amax(-1)
     )
     limit = torch.finfo(FP8).max
     scales = (peaks / limit).clamp_min(torch.finfo(torch.float32).tiny)
-    numbers = x / _spread(scales, KV_SCALE_BLOCK, 0, x.shape[-1])
+    numbers = x / _spread(scales, FP8_SCALE_BLOCK, 0, x.shape[-1])
     return numbers.clamp(-limit, limit).to(FP8), scales
 
 
 def dequantize(
-    numbers: Tensor, scales: Tensor, block_size: int = KV_SCALE_BLOCK, offset: int = 0
+    numbers: Tensor, scales: Tensor, block_size: int = FP8_SCALE_BLOCK, offset: int = 0
 ) -> Tensor:
     return numbers.float() * _spread(scales, block_size, offset, numbers.shape[-1])
 
 
-def causal_conv(
-    x: Tensor, weight: Tensor, states: Tensor, sources: Tensor, targets: Tensor
-) -> None:
-    for row, (source, target) in enumerate(zip(sources.tolist(), targets.tolist(), strict=True)):
-        window = torch.cat([_prior(states, source), x[row, None]])
-        states[target] = window[1:]
+def causal_conv(x: Tensor, weight: Tensor, states: Tensor, seats: Tensor) -> None:
+    for row, seat in enumerate(seats.tolist()):
+        window = torch.cat([states[seat], x[row, None]])
+        states[seat] = window[1:]
         x[row] = functional.silu((window * weight).sum(0))
 
 
@@ -87,22 +86,17 @@ def delta_rule(
     decay: Tensor,
     rate: Tensor,
     states: Tensor,
-    sources: Tensor,
-    targets: Tensor,
+    seats: Tensor,
 ) -> Tensor:
-    """Every argument but the last three is `[rows, heads, …]`."""
+    """Every argument but the last two is `[rows, heads, …]`."""
     query, key = _unit_length(query) * query.shape[-1] ** -0.5, _unit_length(key)
     output = torch.empty_like(value)
-    for row, (source, target) in enumerate(zip(sources.tolist(), targets.tolist(), strict=True)):
-        state = _prior(states, source) * decay[row, :, None, None]
+    for row, seat in enumerate(seats.tolist()):
+        state = states[seat].mul_(decay[row, :, None, None])
         change = (value[row] - torch.einsum("hk,hkv->hv", key[row], state)) * rate[row, :, None]
-        states[target] = state + key[row, :, :, None] * change[:, None]
-        output[row] = torch.einsum("hk,hkv->hv", query[row], states[target])
+        state.addcmul_(key[row, :, :, None], change[:, None])
+        output[row] = torch.einsum("hk,hkv->hv", query[row], state)
     return output
-
-
-def _prior(states: Tensor, source: int) -> Tensor:
-    return states[source] if source >= 0 else torch.zeros_like(states[0])
 
 
 def _unit_length(x: Tensor) -> Tensor:

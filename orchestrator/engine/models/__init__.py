@@ -4,6 +4,7 @@ from orchestrator.engine.models.deepseek import DeepSeek, Glm5
 from orchestrator.engine.models.family import Family
 from orchestrator.engine.models.granite import GraniteMoe
 from orchestrator.engine.models.qwen import Qwen2, Qwen3
+from orchestrator.engine.models.qwen_hybrid import Qwen3Next, Qwen35
 
 FAMILIES: dict[str, type[Family]] = {
     "deepseek_v3": DeepSeek,
@@ -13,5 +14,8 @@ FAMILIES: dict[str, type[Family]] = {
     "llama": Family,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3,
+    "qwen3_next": Qwen3Next,
 }

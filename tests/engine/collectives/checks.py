@@ -1,4 +1,4 @@
-"""What the ranks run. Each can make every member's input from a seed, so it checks its own result."""
+"""What the ranks run. Each makes every member's input from a seed, and checks its own result."""
 
 import os
 import random
