@@ -53,6 +53,7 @@ class Prediction:
     `queue_ms` is the part of TTFT spent waiting for what `limit` names. `running` and `waiting`
     count requests over all replicas. An `overloaded` deployment's queue grows without end.
     The ranges should hold four measurements in five; `unmeasured` names what widens them.
+    `opening_ms` is the part of TTFT owed to clients that start together, as in a benchmark.
     """
 
     ttft_ms: float
@@ -67,6 +68,7 @@ class Prediction:
     ttft_range_ms: tuple[float, float] = (0.0, 0.0)
     tpot_range_ms: tuple[float, float] = (0.0, 0.0)
     unmeasured: tuple[str, ...] = ()
+    opening_ms: float = 0.0
 
 
 @dataclass(frozen=True)

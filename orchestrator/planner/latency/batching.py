@@ -92,7 +92,7 @@ def choose_batching(
             if fewer is None or fewer.predicted.running <= best.predicted.running:
                 break
             best = fewer
-    for other_chunk in _other_chunks(best, workload):
+    for other_chunk in _other_chunks(best, layout, workload):
         other = attempt(best.seqs, other_chunk)
         if other and _clearly_better(other.predicted, best.predicted, workload):
             best = other
@@ -106,10 +106,10 @@ def _with_headroom(running: float) -> int:
     return min(max(power_of_two, LEAST_SEQS), MOST_SEQS)
 
 
-def _other_chunks(trial: _Trial, workload: Workload) -> list[int]:
-    """A smaller chunk frees workspace for KV; a larger one gets through a prefill queue sooner."""
+def _other_chunks(trial: _Trial, layout: Layout, workload: Workload) -> list[int]:
+    """Smaller chunks free workspace for KV and fill a pipeline; larger ones clear a queue."""
     chunks = []
-    if trial.predicted.limit == "kv":
+    if trial.predicted.limit == "kv" or layout.pp > 1:
         chunks.append(max(trial.chunk // 4, LEAST_CHUNK_TOKENS))
     if trial.predicted.limit == "prefill" or not meets_targets(trial.predicted, workload):
         chunks.append(trial.chunk * 2)

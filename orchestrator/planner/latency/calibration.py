@@ -47,12 +47,14 @@ class Calibration:
     network_s: float
     """Added to a collective that leaves its link domain."""
 
-    # The engine's host side
+    # The engine
+    pipeline_efficiency: float
+    """Stages and their batches are never quite equal, and all go at the pace of the slowest."""
     step_s: float
     sequence_s: float
     """For each running sequence in each step: scheduling, sampling and streaming."""
     launch_s: float
-    """Launching one kernel from the host, in steps that no captured graph covers."""
+    """For the host to launch one part of a layer in prefill, which no captured graph covers."""
     request_s: float
     prompt_token_s: float
     """Reading and tokenizing a prompt."""

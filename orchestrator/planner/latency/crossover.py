@@ -12,7 +12,7 @@ SHORTEST_INPUT = 256
 
 def dcp_gain(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) -> float:
     """How many times sooner a request ends with DCP: in a closed loop, the throughput ratio."""
-    return _request_ms(without_dcp, workload) / _request_ms(with_dcp, workload)
+    return _request_s(without_dcp, workload) / _request_s(with_dcp, workload)
 
 
 def dcp_wins_from(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) -> int | None:
@@ -37,8 +37,7 @@ def dcp_wins_from(with_dcp: Deployment, without_dcp: Deployment, workload: Workl
     return wins_at if loses else 0
 
 
-def _request_ms(deployment: Deployment, workload: Workload) -> float:
+def _request_s(deployment: Deployment, workload: Workload) -> float:
+    """By Little's law."""
     predicted = predict(deployment, workload)
-    return (
-        (predicted.running + predicted.waiting) / predicted.output_tok_s * workload.output_len * 1e3
-    )
+    return (predicted.running + predicted.waiting) * workload.output_len / predicted.output_tok_s

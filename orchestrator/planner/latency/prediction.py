@@ -19,7 +19,7 @@ def predict(deployment: Deployment, workload: Workload) -> Prediction:
         raise BadInputError("A prediction needs a concurrency or a request rate. Give one.")
 
     service, constants = state.service, deployment.constants
-    ttft_ms = 1e3 * (service.admission_s + service.prefill_s + state.queue_s + state.burst_s)
+    ttft_ms = 1e3 * (service.admission_s + service.prefill_s + state.queue_s + state.opening_s)
     tpot_ms = 1e3 * service.tpot_s
     gaps = unmeasured(deployment, workload, service.running)
     return Prediction(
@@ -35,6 +35,7 @@ def predict(deployment: Deployment, workload: Workload) -> Prediction:
         ttft_range_ms=_around(ttft_ms, widened(constants.ttft_spread, gaps)),
         tpot_range_ms=_around(tpot_ms, widened(constants.tpot_spread, gaps)),
         unmeasured=gaps,
+        opening_ms=1e3 * state.opening_s,
     )
 
 

@@ -48,7 +48,7 @@ class SteadyState:
     requests_s: float
     queue_s: float
     limit: Limit | None
-    burst_s: float = 0.0
+    opening_s: float = 0.0
     overloaded: bool = False
 
 
@@ -71,7 +71,8 @@ class Replica:
         self._context = workload.input_len + workload.output_len / 2
         self._bunching = constants.bunching if workload.request_rate is None else 1.0
         self._chunk = self._settings.max_num_batched_tokens
-        # Attention groups and pipeline stages can each work on a different prompt at once.
+        self._chunks = ceil(self._uncached / self._chunk)
+        # Lanes: attention groups and pipeline stages can each work on their own chunk at once.
         self._lanes = self._layout.dp * self._layout.pp
         self.capacity, self.limit = min(self._limits(deployment))
 
@@ -100,24 +101,23 @@ class Replica:
             requests_s=running / service.duration_s,
             queue_s=queue_s,
             limit=self.limit if queue_s else None,
-            burst_s=self._opening_burst_s(running) / self._constants.requests_per_client,
+            opening_s=self._opening_burst_s(running) / self._constants.requests_per_client,
         )
 
     def open_loop(self, requests_s: float) -> SteadyState:
         """Requests arrive at random, whatever the replica is doing."""
         full = self.service(self.capacity)
         most_requests_s = self.capacity / full.duration_s
-        overload_s = (requests_s / most_requests_s - 1) * OVERLOAD_HORIZON_S / 2
         if requests_s >= most_requests_s:
+            overload_s = (requests_s / most_requests_s - 1) * OVERLOAD_HORIZON_S / 2
             queue_s = overload_s + _critical_wait_s(most_requests_s)
             return SteadyState(full, most_requests_s, queue_s, self.limit, overloaded=True)
         service = self._balance(requests_s, full)
         load = requests_s / most_requests_s
-        slot_s = (
-            _chance_of_waiting(self.capacity, min(load, service.running / self.capacity))
-            / (most_requests_s - requests_s)
-            / 2
-        )
+        taken = min(load, service.running / self.capacity)
+        # Requests of like length wait half as long as Erlang's, whose lengths are exponential.
+        slot_s = _chance_of_waiting(self.capacity, taken) / (most_requests_s - requests_s) / 2
+        # Pollaczek and Khinchine's wait, behind the prompts that came just before.
         busy = min(load, requests_s * service.stall_s)
         prefill_s = busy / (1 - busy) * service.stall_s / 2
         queue_s = min(max(slot_s, prefill_s), _critical_wait_s(most_requests_s))
@@ -146,37 +146,45 @@ class Replica:
         return middle
 
     def service(self, running: float) -> Service:
-        constants, layout = self._constants, self._layout
-        step_s = self._step_s(running)
+        constants, stages, chunks = self._constants, self._layout.pp, self._chunks
         others = running - 1
-        chunks = ceil(self._uncached / self._chunk)
-        chunk = self._uncached / chunks
+        step_s = self._step_s(running)
 
-        # A closed loop's requests end, and so arrive, by the step and not by the clock.
-        arrivals = others / self._decode_steps * self._bunching
-        window = 1.0 if constants.mixes_prefill else constants.admission_steps
-        together = min(_mean_if_any(arrivals * window * chunks), self._lanes * self._chunk / chunk)
-        lanes = self._lanes * _ratio_of_any(arrivals * window * chunks, self._lanes)
-        lanes = max(lanes, together * chunk / self._chunk)
-        overlapped = min(chunks, layout.pp)
-        together, lanes = max(together, overlapped), max(lanes, overlapped)
+        # Requests end, and so are admitted, by the step and not by the clock. An engine that
+        # prefills first takes in all those that came since it last looked.
+        looks_every = 1.0 if constants.mixes_prefill else constants.admission_steps
+        offered = others / self._decode_steps * self._bunching * looks_every * chunks
+        together, lanes = self._sharing(offered)
         beside = others if constants.mixes_prefill else 0.0
-        mixed_s = self._step_s(beside, together * chunk / lanes, max(1.0, lanes / layout.pp))
-        stall_s = chunks * max(0.0, mixed_s - (step_s if beside else 0.0)) / together
+        mixed_s = self._step_s(beside, self._uncached / chunks * together / lanes, lanes)
 
-        decoding_s = self._decode_steps * step_s + others * stall_s
-        prefill_s = mixed_s * (chunks + layout.pp - 1) / layout.pp
-        ahead = min(arrivals * window * chunks / self._lanes / 2, 1.0)
+        stall_s = chunks * max(0.0, mixed_s - (step_s if beside else 0.0)) / together
+        prefill_s = mixed_s * (chunks + stages - 1) / stages
+        prompts_ahead = min(offered / self._lanes / 2, 1.0)
         admission_s = (
             constants.request_s
             + constants.prompt_token_s * self._workload.input_len
             + constants.admission_steps * step_s
-            + ahead * prefill_s
+            + prompts_ahead * prefill_s
         )
+        decoding_s = self._decode_steps * step_s + others * stall_s
         tpot_s = decoding_s / self._decode_steps / self._tokens_per_step
         if self._workload.output_len == 1:
             decoding_s = others * stall_s
         return Service(running, step_s, tpot_s, prefill_s, stall_s, admission_s, decoding_s)
+
+    def _sharing(self, offered: float) -> tuple[float, float]:
+        """How many chunks a step holds if it holds any, and on how many lanes.
+
+        Chunks come at random, `offered` a step. Those that share a step share its fixed costs.
+        """
+        stages, chunks = self._layout.pp, self._chunks
+        per_lane = self._chunk / (self._uncached / chunks)
+        together = min(_mean_if_any(offered), self._lanes * per_lane)
+        lanes = max(self._lanes * _ratio_of_any(offered, self._lanes), together / per_lane)
+        # One prompt's chunks follow each other down the pipeline, which must fill and drain.
+        pipelined = chunks * stages / (chunks + stages - 1)
+        return max(together, pipelined), max(lanes, pipelined)
 
     def _opening_burst_s(self, running: float) -> float:
         """The mean wait of the first requests, which all arrive at once."""
@@ -184,27 +192,32 @@ class Replica:
             return 0.0
         lanes = min(self._lanes, running)
         tokens = min(self._chunk, self._uncached * running / lanes)
-        step_s = self._step_s(0.0, tokens, max(1.0, lanes / self._layout.pp))
+        step_s = self._step_s(0.0, tokens, lanes)
         return (running - 1) / 2 * self._uncached / (tokens * lanes) * step_s
 
-    def _step_s(self, running: float, prefill: float = 0.0, prefilling: float = 0.0) -> float:
-        """A step of `running` requests, as `prefilling` groups compute `prefill` tokens each."""
+    def _step_s(self, running: float, prefill: float = 0.0, lanes: float = 0.0) -> float:
+        """A step of `running` requests, as `lanes` lanes compute `prefill` prompt tokens each."""
         layout, drafts = self._layout, self._settings.speculative_tokens
-        # Each pipeline stage works on its own share of the requests.
-        together = max(min(running, 1.0), running / layout.pp)
-        fullest = max(min(running, 1.0), together / layout.dp)
+        # Each pipeline stage works on its own share of the requests, and each group on its share
+        # of those. All wait for the fullest group, which rounding leaves a little above the mean.
+        at_a_stage = max(min(running, 1.0), running / layout.pp)
+        fullest = max(min(running, 1.0), (at_a_stage + (layout.dp - 1) / 2) / layout.dp)
+        fullest = min(fullest, at_a_stage)
+        all_prefill = prefill * max(1.0, lanes / layout.pp)
         end = self._workload.input_len
-        start = end - self._uncached
-
-        def batch(rows: int, prefill: float) -> Batch:
-            tokens = together * rows + prefill * prefilling
-            return Batch(fullest, rows, self._context, tokens, prefill, start, end)
-
-        step_s = self._timer.seconds(batch(drafts + 1, prefill))
+        tokens = at_a_stage * (drafts + 1) + all_prefill
+        batch = Batch(
+            fullest, drafts + 1, self._context, tokens, prefill, end - self._uncached, end
+        )
+        step_s = self._timer.seconds(batch)
         if self._draft_timer:
-            step_s += self._draft_timer.seconds(batch(drafts + 1, prefill))
+            # The first draft follows the whole batch; each later one, a token a sequence.
+            step_s += self._draft_timer.seconds(batch)
             if running:
-                step_s += (drafts - 1) * self._draft_timer.seconds(batch(1, 0.0))
+                later = Batch(fullest, 1, self._context, at_a_stage)
+                step_s += (drafts - 1) * self._draft_timer.seconds(later)
+        if layout.pp > 1 and max(running, lanes) > 1:
+            step_s /= self._constants.pipeline_efficiency
         return step_s
 
 

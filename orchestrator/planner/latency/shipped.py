@@ -12,8 +12,8 @@ from orchestrator.spec.devices import DeviceKind
 GPU = Calibration(
     # Fitted
     kernel_s=3.05e-06,
-    weight_read_efficiency=0.887,
-    expert_read_efficiency=0.787,
+    weight_read_efficiency=0.886,
+    expert_read_efficiency=0.788,
     kv_read_efficiency=0.872,
     activation_efficiency=0.585,
     matmul_efficiency=0.764,
@@ -22,16 +22,16 @@ GPU = Calibration(
     dequantizing_efficiency=0.615,
     attention_efficiency=0.539,
     routing_spread=0.661,
-    collective_s=4.81e-06,
+    collective_s=4.82e-06,
     step_s=0.000304,
-    sequence_s=8.94e-06,
+    sequence_s=8.95e-06,
     launch_s=0.00037,
     prompt_token_s=2.31e-06,
     admission_steps=2.16,
     bunching=2.16,
-    exchange_s=7.66e-06,
-    pcie_efficiency=0.471,
-    untuned_attention_efficiency=0.287,
+    exchange_s=8.22e-06,
+    pcie_efficiency=0.456,
+    untuned_attention_efficiency=0.239,
     # Read from aiconfigurator-core 0.12's kernel and NCCL tables for H200 and B200
     matmul_ceiling_flops=1.5e16,
     decode_attention_efficiency=0.65,
@@ -40,6 +40,7 @@ GPU = Calibration(
     link_ceiling_bytes_s=2e12,
     # Assumed
     network_s=2e-05,
+    pipeline_efficiency=0.85,
     request_s=0.005,
     mixes_prefill=True,
     requests_per_client=10.0,
@@ -53,7 +54,7 @@ SGLANG = replace(
     GPU,
     # Fitted
     launch_s=0.0013,
-    admission_steps=7.53,
+    admission_steps=7.51,
     # Its default is to prefill first.
     mixes_prefill=False,
 )
@@ -65,9 +66,9 @@ TPU = replace(
     **TPU_GIVEN,
     # Fitted
     kernel_s=5.82e-06,
-    kv_read_efficiency=0.665,
+    kv_read_efficiency=0.664,
     matmul_efficiency=0.622,
-    expert_read_efficiency=0.54,
+    expert_read_efficiency=0.539,
     expert_efficiency=0.296,
     sequence_s=1.82e-05,
 )

@@ -140,15 +140,11 @@ class StepTimer:
             return 0.0
         latency_s = constants.collective_s if collective.reduces else constants.exchange_s
         link_bytes_s = devices.device.link_bytes_s
-        if devices.device.kind == "gpu" and link_bytes_s <= FASTEST_PCIE_BYTES_S:
-            # With no switch between them, ranks take turns.
-            latency_s *= (
-                (collective.ranks - 1) if collective.reduces else sqrt(collective.ranks - 1)
-            )
-            link_bytes_s *= constants.pcie_efficiency
-        else:
-            latency_s *= sqrt(log2(collective.ranks))
-            link_bytes_s *= constants.link_efficiency
+        over_pcie = devices.device.kind == "gpu" and link_bytes_s <= FASTEST_PCIE_BYTES_S
+        link_bytes_s *= constants.pcie_efficiency if over_pcie else constants.link_efficiency
+        # In a reduction over PCIe, the ranks take turns.
+        in_turns = over_pcie and collective.reduces
+        latency_s *= collective.ranks - 1 if in_turns else sqrt(log2(collective.ranks))
         sent_bytes = units * collective.sent_bytes
         transfer_s = sent_bytes / link_bytes_s + sent_bytes / constants.link_ceiling_bytes_s
         if collective.network_share:

@@ -77,6 +77,7 @@ class RankWork:
 
     kernels: int
     launches: int
+    """Mixers and MLPs. A recurrence counts twice, for the many kernels of its chunked scan."""
     matmuls: tuple[Matmuls, ...]
     head: Matmuls
     routed: tuple[Routed, ...]
@@ -101,9 +102,8 @@ def rank_work(deployment: Deployment, draft: bool = False) -> RankWork:
 def _rank_work(
     model: ModelShape, devices: DevicePool, layout: Layout, settings: Settings, draft: bool
 ) -> RankWork:
-    layers = ((model.mtp_layers or model.layers)[-1], 1) if draft else None
     tally = _Tally(model, devices, Shard(layout, 0), settings)
-    for layer, count in [layers] if layers else model.layer_counts:
+    for layer, count in [(model.mtp_layers[0], 1)] if draft else model.layer_counts:
         tally.add(layer, count)
     if layout.pp > 1 and not draft:
         handover = stage_handover(model, layout, settings, devices.domain_size)

@@ -1,5 +1,6 @@
 """Fill the page's template. Every value is escaped, so a user's text stays text."""
 
+import re
 import shlex
 from functools import cache
 from math import log2
@@ -62,6 +63,7 @@ def _templates() -> Environment:
         "depth": _depth,
         "duration": lambda ms: f"{_figure(ms / 1e3)} s" if ms >= 1e3 else f"{_figure(ms)} ms",
         "figure": _figure,
+        "phrases": lambda line: re.split(" (?=--)", line),  # So that no line breaks in a flag.
         "shell_line": _shell_line,
         "size": show_bytes,
         "whole": lambda number: f"{number:,.0f}",
@@ -70,7 +72,7 @@ def _templates() -> Environment:
 
 
 def _figure(number: float) -> str:
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    return f"{number:,.0f}" if number >= 99.95 else f"{number:#.3g}"
 
 
 def _depth(gain: float) -> int:

@@ -97,8 +97,8 @@ def test_replicas_share_the_clients_and_idle_ones_add_nothing():
 
 
 def test_pipeline_stages_add_throughput_but_do_not_speed_up_one_client():
-    plain, staged = deployed(), deployed("tp=1,pp=4")
-    alone, crowd = Workload(1000, 100, 1), Workload(4000, 200, 256)
+    plain, staged = deployed(), deployed("tp=1,pp=4", max_num_batched_tokens=1024)
+    alone, crowd = Workload(1000, 100, 1), Workload(8000, 200, 256)
     assert predict(staged, alone).tpot_ms >= predict(plain, alone).tpot_ms
     assert 2 < predict(staged, crowd).output_tok_s / predict(plain, crowd).output_tok_s <= 4
 

@@ -1,0 +1,1 @@
+"""Fit the latency model to published measurements, and score it."""
