@@ -7,7 +7,10 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
+from orchestrator.cli.apply import apply
 from orchestrator.cli.plan import plan
+from orchestrator.cli.serve import serve
+from orchestrator.cli.status import status
 from orchestrator.spec.errors import OrchestratorError
 
 app = typer.Typer(
@@ -16,7 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(plan)
+for command in (plan, serve, status, apply):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -53,7 +53,7 @@ class _Entry(BaseModel):
 
 def read_inventory(path: Path) -> list[DevicePool]:
     source = f"the inventory {path}"
-    content = _parse(files.read_text(path, "the inventory", MAX_BYTES), source)
+    content = parse_yaml(files.read_text(path, "the inventory", MAX_BYTES), source)
     if isinstance(content, dict):
         content = content["pools"] if content.keys() == {"pools"} else [content]
     if not isinstance(content, list) or not 1 <= len(content) <= MAX_POOLS:
@@ -72,7 +72,7 @@ def read_inventory(path: Path) -> list[DevicePool]:
     return pools
 
 
-def _parse(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str) -> Any:
     if text.lstrip().startswith(('{"', "{\n", "{\r", "[")) and '":' in text:
         return files.parse_json(text, source)  # YAML would refuse JSON that is indented with tabs.
     try:

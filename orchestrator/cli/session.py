@@ -1,0 +1,163 @@
+"""What `serve` does in the terminal: it reads the flags, shows progress, and waits for Ctrl-C."""
+
+import contextlib
+import json
+import shlex
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.cli.report import print_plan
+from orchestrator.serving import launch
+from orchestrator.serving.config import ServiceEntry, read_flags, read_key, read_service
+from orchestrator.serving.config_file import read_config_file
+from orchestrator.serving.options import Endpoint, ModelOptions
+from orchestrator.serving.protocol import CHAT, Json
+from orchestrator.spec.errors import BadInputError, StartError
+
+if TYPE_CHECKING:
+    from orchestrator.serving.service import Service
+
+_STARTING_POLL_S, _SERVING_POLL_S = 0.1, 0.5
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run(flags: dict[str, Any]) -> None:
+    """`flags` holds those that were given."""
+    address, verbose = flags.pop("address", None), flags.pop("verbose", False)
+    service, endpoint = _read(flags)
+    if any((model.devices or "").strip().lower() == "ray" for model in service.models):
+        address = address or "auto"
+    console = _Console()
+    arguments = (service, endpoint, console.planned, console.say, verbose)
+    started = (
+        launch.on_joined_ray(address, *arguments) if address else launch.on_private_ray(*arguments)
+    )
+    _stop_on_signals()
+    with contextlib.suppress(KeyboardInterrupt), started as running:
+        _stop_on_signals()  # Ray has put in its own handler for SIGTERM.
+        try:
+            console.until_ready(running)
+            console.announce(endpoint)
+            console.follow(running)
+        finally:
+            _ignore_signals()
+            console.say("Stopping")
+
+
+def _read(flags: dict[str, Any]) -> tuple[ServiceEntry, Endpoint]:
+    host, port = flags.pop("host", None), flags.pop("port", None)
+    api_key, admin_key = flags.pop("api_key", None), flags.pop("admin_key", None)
+    shared = {name: flags.pop(name) for name in ServiceEntry.model_fields if name in flags}
+    if path := flags.pop("config", None):
+        if flags:
+            flag = "MODEL" if "model" in flags else "--" + min(flags).replace("_", "-")
+            raise BadInputError(f"With --config, {flag} belongs in the file, under its model.")
+        service, file_host, file_port = read_config_file(path)
+        service = read_service({**dict(service), **shared}, "the options")
+        host, port = host or file_host, file_port if port is None else port
+    else:
+        service = read_service({"models": [read_flags(flags)], **shared}, "the options")
+    port = Endpoint.port if port is None else port
+    if not 0 < port < 2**16:
+        raise BadInputError(f"--port must be from 1 to 65535, not {port}.")
+    api_key = read_key("api", api_key, service.api_key_file)
+    admin_key = read_key("admin", admin_key, service.admin_key_file)
+    return service, Endpoint(host or Endpoint.host, port, api_key, admin_key, service.gateways)
+
+
+def _stop_on_signals() -> None:
+    def stop(*_: object) -> None:
+        _ignore_signals()
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        # Under nohup, a closed terminal is no reason to stop.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
+
+
+def _ignore_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+class _Console:
+    def __init__(self) -> None:
+        self._began_s = time.monotonic()
+        self._names: list[str] = []
+        self._said: dict[tuple[str, ...], str] = {}
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(
+                f"[{time.monotonic() - self._began_s:5.1f} s] {text}", file=sys.stderr, flush=True
+            )
+
+    def planned(self, model: ModelOptions) -> None:
+        self._names.append(model.name)
+        print_plan(model.replica.plan, brief=True)
+        print(flush=True)
+
+    def until_ready(self, service: "Service") -> None:
+        while True:
+            models = self._poll(service)
+            if failed := next((m for m in models if m["change"]["state"] == "failed"), None):
+                raise StartError(failed["change"]["detail"])
+            if all(m["change"]["state"] == "done" for m in models) and service.is_listening:
+                return
+            time.sleep(_STARTING_POLL_S)
+
+    def announce(self, endpoint: Endpoint) -> None:
+        self.say(f"Ready at {endpoint.url}")
+        if not endpoint.is_loopback and not endpoint.api_key:
+            self.say(f"Warning: anyone who can reach {endpoint.host} can use it. Set --api-key.")
+        body = {"model": self._names[0], "messages": [{"role": "user", "content": "Hello!"}]}
+        key = ' -H "Authorization: Bearer $ORCHESTRATOR_API_KEY"' if endpoint.api_key else ""
+        print(
+            f"\ncurl {shlex.quote(endpoint.url + CHAT)}{key} -H 'Content-Type: application/json' "
+            f"-d {shlex.quote(json.dumps(body))}\n",
+            flush=True,
+        )
+
+    def follow(self, service: "Service") -> None:
+        while True:
+            models = self._poll(service)
+            idle = all(model["change"]["state"] != "running" for model in models)
+            if idle and all(model["halted"] and not model["replicas"] for model in models):
+                raise StartError(f"No replica is left. {models[0]['halted']}")
+            time.sleep(_SERVING_POLL_S)
+
+    def _poll(self, service: "Service") -> list[Json]:
+        models, log = service.poll()
+        if log:
+            print(*log, sep="\n", flush=True)
+        news = {key: text for model in models for key, text in _news(model).items() if text}
+        for key, text in news.items():
+            if self._said.get(key) != text:
+                self.say(f"{key[0]}: {text}" if len(models) > 1 else text)
+        self._said = news
+        return models
+
+
+def _news(model: Json) -> dict[tuple[str, ...], str]:
+    """What there is to say of a model, each under a key that stays while its text changes."""
+    name, change = model["name"], model["change"]
+    news: dict[tuple[str, ...], str] = {(name, "nodes"): model["waiting_for"]}
+    for failure in model["failures"]:
+        news[name, "failure", failure["replica"]] = (
+            f"Replica {failure['replica']} failed: {failure['cause']}"
+        )
+    for replica in model["replicas"]:
+        title = "A replica" if replica["state"] == "placing" else f"Replica {replica['id']}"
+        news[name, replica["id"]] = f"{title} is {replica['detail'] or replica['state']}"
+        news[name, "warning", replica["id"]] = " ".join(
+            f"Warning: {w}" for w in replica["warnings"]
+        )
+    if change["number"]:
+        outcome = {"running": "has begun", "done": "is done", "failed": "failed:"}[change["state"]]
+        news[name, "change"] = (
+            f"The move to {change['layout']} {outcome} {change['detail']}".strip()
+        )
+    return news

@@ -1,0 +1,64 @@
+"""Finds a model's files on this node, downloading what is missing."""
+
+import json
+import socket
+from pathlib import Path
+
+from orchestrator.serving.protocol import Json
+from orchestrator.spec.errors import BadInputError, StartError
+from orchestrator.spec.model import ModelShape
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja"]
+_IN_SUBFOLDERS = "*/*"
+
+
+def fetch_checkpoint(model: ModelShape) -> Path:
+    if model.folder:
+        if not Path(model.folder).is_dir():
+            raise BadInputError(f"{model.folder} is not on {socket.gethostname()}. Copy it there.")
+        return Path(model.folder)
+
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+
+    def download(offline: bool) -> Path:
+        return Path(
+            snapshot_download(
+                model.name,
+                allow_patterns=_WANTED,
+                ignore_patterns=_IN_SUBFOLDERS,
+                local_files_only=offline,
+            )
+        )
+
+    try:
+        if _is_complete(cached := download(offline=True)):
+            return cached
+    except (OSError, ValueError):
+        pass
+    try:
+        return download(offline=False)
+    except Exception as error:
+        raise StartError(f"Cannot download {model.name}: {error}") from None
+
+
+def read_json(path: Path) -> Json:
+    """An optional file of a checkpoint; empty if it is not there."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInputError(f"Cannot read {path}: {error}. Download it again.") from None
+    if not isinstance(content, dict):
+        raise BadInputError(f"{path} must hold a JSON object. Download it again.")
+    return content
+
+
+def _is_complete(folder: Path) -> bool:
+    """Planning caches the config alone, and a download can be interrupted."""
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    needed = {"config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
+    return all((folder / name).exists() for name in needed.union(shards or ["model.safetensors"]))

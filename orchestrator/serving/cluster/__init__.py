@@ -1,0 +1,1 @@
+"""Ray underneath the service: starting or joining it, and finding room on it."""

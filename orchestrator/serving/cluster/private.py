@@ -1,0 +1,121 @@
+"""A Ray cluster of our own: on loopback, behind a token, and asking nothing of the outside."""
+
+import json
+import os
+import secrets
+import site
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from orchestrator.serving.guarded import GuardedProcess, scratch_folder
+from orchestrator.spec.errors import StartError
+
+LOOPBACK = "127.0.0.1"
+RAY_PROGRAM = (sys.executable, "-m", "ray.scripts.scripts")
+
+_USER_ENVIRONMENT = "ORCHESTRATOR_USER_ENVIRONMENT"
+_START_S = 120.0
+_OBJECT_STORE_BYTES = 256 * 2**20
+
+NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # `ray start` posts one report even with statistics off.
+    "RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:9/",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+# Each thread that a token need not cross saves CPU time on every token.
+FAST_SERVE = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+}
+
+
+def token_environment() -> dict[str, str]:
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def free_port(address: str = LOOPBACK) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.bind((address, 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+class PrivateNode:
+    """One node: the head on `port`, or a worker that joins `head`. It ends with this process."""
+
+    def __init__(
+        self,
+        program: Sequence[str],
+        env: Mapping[str, str],
+        resources: Mapping[str, int],
+        address: str = LOOPBACK,
+        head: str | None = None,
+    ) -> None:
+        scratch = scratch_folder()
+        port = free_port(address)
+        self.address = head or (f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
+        role = [f"--address={head}"] if head else _head_arguments(port, scratch)
+        command = [*program, "start", "--block", *role, *_node_arguments(resources, address)]
+        self.process = GuardedProcess(command, _daemon_environment(env, scratch), scratch)
+
+    def wait_until_up(self) -> None:
+        deadline_s = time.monotonic() + _START_S
+        while not any("Ray runtime started" in line for line in list(self.process.output)):
+            if self.process.exited.done() or time.monotonic() > deadline_s:
+                self.process.stop()
+                raise StartError(
+                    "Ray did not start:\n" + "\n".join(list(self.process.output)[-15:])
+                )
+            time.sleep(0.05)
+
+
+def restore_user_environment() -> None:
+    """Undo, in an actor, what only Ray's daemons needed. Model caches are in the real home."""
+    for name, value in json.loads(os.environ.pop(_USER_ENVIRONMENT, "{}")).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _head_arguments(port: int, scratch: Path) -> list[str]:
+    return [
+        *("--head", f"--port={port}", f"--temp-dir={scratch}"),
+        *("--include-dashboard=false", "--disable-usage-stats", "--no-monitor"),
+    ]
+
+
+def _node_arguments(resources: Mapping[str, int], address: str) -> list[str]:
+    """Ray detects the accelerators that `resources` does not name. Port 0 is any free one."""
+    custom = {name: count for name, count in resources.items() if name != "CPU"}
+    return [
+        f"--node-ip-address={address}",
+        f"--num-cpus={resources.get('CPU', 0)}",
+        f"--resources={json.dumps(custom)}",
+        f"--object-store-memory={_OBJECT_STORE_BYTES}",
+        *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+    ]
+
+
+def _daemon_environment(env: Mapping[str, str], home: Path) -> dict[str, str]:
+    # A head asks cloud metadata servers which cloud it is on, unless this file exists.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # On a TPU host, Ray asks them for whichever of these is not set.
+    unknown_tpu = {
+        "TPU_ACCELERATOR_TYPE": "unknown",
+        "TPU_NAME": "local",
+        "TPU_WORKER_ID": "0",
+        "TPU_TOPOLOGY": "unknown",
+    }
+    for_daemons = {name: value for name, value in unknown_tpu.items() if not env.get(name)}
+    for_daemons |= {"HOME": str(home), "PYTHONUNBUFFERED": "1"}
+    cache = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    kept = {"HF_HOME": str(cache / "huggingface"), "PYTHONUSERBASE": site.getuserbase()}
+    undo = json.dumps({name: env.get(name) for name in for_daemons})
+    return {**kept, **env, **NO_REPORTS, **for_daemons, _USER_ENVIRONMENT: undo}

@@ -1,0 +1,1 @@
+"""The supervisor: which replicas run, and which of them takes a request."""

@@ -1,0 +1,1 @@
+"""The HTTP endpoint. Gateways hold no state that matters, so there can be many."""

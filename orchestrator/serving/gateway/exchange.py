@@ -1,0 +1,138 @@
+"""One completion request, from its arrival to its last byte, on as many replicas as it takes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import grpc
+from pydantic_core import to_json
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from orchestrator.serving.control.records import Demand, Observations, Outcome, Receipt, Ticket
+from orchestrator.serving.gateway.demand import read_demand
+from orchestrator.serving.gateway.link import Link
+from orchestrator.serving.gateway.reply import Reply
+from orchestrator.serving.gateway.stopwatch import Stopwatch
+from orchestrator.serving.protocol import Piece, Sent, Usage
+from orchestrator.serving.wire import ApiError, parse_body
+
+# Losses in a row with no new token in between. More would suggest that the request is the cause.
+_FRUITLESS_LOSSES = 3
+_LOSSES = 6
+_OUTCOMES: dict[int, Outcome] = {200: "success", 429: "shed", 503: "unavailable"}
+
+
+class Exchange:
+    def __init__(self, link: Link, request_id: str, route: str, reply: Reply) -> None:
+        self._link = link
+        self._id = request_id
+        self._route = route
+        self._reply = reply
+        self._created = int(time.time())
+        self._stopwatch = Stopwatch(time.monotonic())
+        self._model: str | None = None
+        self._ticket: Ticket | None = None
+        self._attempt: asyncio.Timeout | None = None
+        self._sent: list[Sent] = []
+        self._resumed = 0
+        self._usage: Usage | None = None
+
+    async def run(self, read_body: Callable[[], Awaitable[bytes]]) -> None:
+        """Serve cancels this when the client disconnects."""
+        outcome: Outcome = "cancelled"
+        self._link.open_requests[self._id] = self._interrupt
+        try:
+            try:
+                last = await self._answer(await read_body())
+            except ApiError as error:
+                self._reply.retry_after_s = error.retry_after_s
+                last = error.piece(streamed=self._reply.has_begun)
+            outcome = _OUTCOMES.get(last.status, "rejected" if last.status < 500 else "error")
+        finally:
+            # Before the last byte, so that a client's next request or scrape finds this one over.
+            self._finish(outcome)
+        await self._reply.send(last)
+
+    async def _answer(self, body: bytes) -> Piece:
+        """Sends every piece but the last, and returns that."""
+        demand = read_demand(self._id, parse_body(body))
+        self._model = demand.model
+        fruitless = 0
+        while True:
+            ticket = self._ticket = await self._link.ask("acquire", demand)
+            sent_before = len(self._sent)
+            last = await self._try(ticket, body)
+            if last and last.status == 400 and ticket.longer_context and not self._sent:
+                demand = replace(demand, min_context_tokens=ticket.max_model_len + 1)
+            elif last:
+                return last
+            else:
+                fruitless = 1 if len(self._sent) > sent_before else fruitless + 1
+                demand = self._after_loss(demand, ticket, fruitless)
+
+    def _after_loss(self, demand: Demand, ticket: Ticket, fruitless: int) -> Demand:
+        lost = (*demand.lost, (ticket.replica, ticket.slot))
+        if fruitless >= _FRUITLESS_LOSSES or len(lost) >= _LOSSES:
+            message = f"{len(lost)} replicas failed while running this request, so it was given up."
+            raise ApiError(502, message, code="replica_lost")
+        self._observations.resumed += 1
+        self._resumed += 1
+        return replace(demand, lost=lost)
+
+    async def _try(self, ticket: Ticket, body: bytes) -> Piece | None:
+        """None if the replica was lost."""
+        self._stopwatch.dispatched(time.monotonic())
+        generate = self._link.generator(ticket.slot)
+        pieces = generate.remote(self._id, self._route, body, self._created, tuple(self._sent))
+        last = None
+        try:
+            async with asyncio.timeout(None) as self._attempt:
+                async for piece, sent_at_s in pieces:
+                    self._stopwatch.record(piece, sent_at_s, time.monotonic(), self._observations)
+                    if piece.is_last:
+                        last, self._usage = piece, piece.usage
+                    else:
+                        self._sent += piece.sent
+                        await self._reply.send(piece)
+        except (RayError, RayServeException, grpc.RpcError, TimeoutError):
+            pass
+        finally:
+            self._attempt = None
+            if last is None:
+                pieces.cancel()
+        return last
+
+    def _interrupt(self) -> None:
+        if self._attempt and not self._attempt.expired():
+            self._attempt.reschedule(0)
+
+    @property
+    def _observations(self) -> Observations:
+        if self._ticket:
+            return self._link.observations(self._ticket.model, self._ticket.layout)
+        return self._link.observations(self._model, None)
+
+    def _finish(self, outcome: Outcome) -> None:
+        watch, ticket, usage = self._stopwatch, self._ticket, self._usage
+        del self._link.open_requests[self._id]
+        watch.finish(outcome, self._observations)
+        prefill_s = None
+        if watch.ttft_s is not None and watch.queue_s is not None:
+            prefill_s = watch.ttft_s - watch.queue_s
+        fields = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": self._id,
+            "route": self._route,
+            "outcome": outcome,
+            "model": ticket and ticket.model,
+            "replica": ticket and ticket.replica,
+            "resumed": self._resumed,
+            "prompt_tokens": usage and usage.prompt_tokens,
+            "generated_tokens": usage and usage.generated_tokens,
+            "ttft_s": watch.ttft_s and round(watch.ttft_s, 4),
+        }
+        receipt = Receipt(self._id, usage, prefill_s, to_json(fields).decode())
+        self._link.supervisor.release.remote(receipt)

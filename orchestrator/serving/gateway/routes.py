@@ -1,0 +1,143 @@
+"""The endpoint's routes, as one ASGI application."""
+
+import re
+import time
+import uuid
+from dataclasses import asdict
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from orchestrator.serving.gateway.access import Access
+from orchestrator.serving.gateway.exchange import Exchange
+from orchestrator.serving.gateway.link import Link
+from orchestrator.serving.gateway.reply import Reply
+from orchestrator.serving.protocol import CHAT, COMPLETIONS, Json
+from orchestrator.serving.wire import ApiError, parse_body
+
+MAX_BODY_BYTES = 32 * 2**20
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+
+
+class Routes:
+    def __init__(self, link: Link, access: Access) -> None:
+        self._link = link
+        self._access = access
+        self._started = int(time.time())
+        routes = [
+            Route("/health", self._health),
+            Route("/ready", self._ready),
+            Route("/metrics", self._metrics),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/admin/status", self._status),
+            Route("/admin/replicas", self._replicas),
+            Route("/admin/plan", self._plan, methods=["GET", "PUT"]),
+        ]
+        handlers = {ApiError: _refusal, HTTPException: _no_such_route}
+        self._others = Starlette(routes=routes, exception_handlers=handlers)  # type: ignore[arg-type]
+        self._others.router.redirect_slashes = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._others(scope, receive, send)
+        request, path = Request(scope, receive), scope["path"]
+        try:
+            self._access.check(path, request.headers)
+            if path in (CHAT, COMPLETIONS) and request.method != "POST":
+                raise ApiError(405, f"{path} takes POST.")
+        except ApiError as error:
+            return await _refusal(request, error)(scope, receive, send)
+        try:
+            if path not in (CHAT, COMPLETIONS):
+                return await self._others(scope, receive, send)
+            exchange = Exchange(self._link, self._request_id(request), path, Reply(send))
+            return await exchange.run(lambda: _read_body(request))
+        except ClientDisconnect:
+            return None
+
+    def _request_id(self, request: Request) -> str:
+        """Serve's proxy sets the header and echoes it, but keeps one that the client chose."""
+        given = request.headers.get("x-request-id", "")
+        unique = uuid.uuid4().hex[:8]
+        return f"{given}-{unique}" if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
+
+    async def _health(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _ready(self, _: Request) -> Response:
+        unready = [
+            model["name"]
+            for model in (await self._link.ask("status"))["models"]
+            if not any(replica["state"] == "ready" for replica in model["replicas"])
+        ]
+        if unready:
+            raise ApiError(503, f"No replica of {', '.join(unready)} is ready.", code="not_ready")
+        return JSONResponse({"status": "ready"})
+
+    async def _metrics(self, _: Request) -> Response:
+        await self._link.report()
+        return Response(await self._link.ask("exposition"), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _models(self, _: Request) -> Response:
+        return JSONResponse({"object": "list", "data": await self._model_cards()})
+
+    async def _model(self, request: Request) -> Response:
+        for card in await self._model_cards():
+            if card["id"] == request.path_params["name"]:
+                return JSONResponse(card)
+        raise ApiError(404, "There is no such model. See /v1/models.", "model", "model_not_found")
+
+    async def _model_cards(self) -> list[Json]:
+        card = {"object": "model", "created": self._started, "owned_by": "orchestrator"}
+        return [
+            {"id": name, **card, "max_model_len": model["max_model_len"]}
+            for model in (await self._link.ask("status"))["models"]
+            for name in (model["name"], *model["adapters"])
+        ]
+
+    async def _status(self, _: Request) -> Response:
+        await self._link.report()
+        return JSONResponse(await self._link.ask("status"))
+
+    async def _replicas(self, _: Request) -> Response:
+        models = (await self._link.ask("status"))["models"]
+        return JSONResponse({"replicas": [one for model in models for one in model["replicas"]]})
+
+    async def _plan(self, request: Request) -> Response:
+        model = request.query_params.get("model")
+        if request.method != "PUT":
+            return JSONResponse(await self._link.ask("plan", model))
+        submission = parse_body(await _read_body(request))
+        in_query = request.query_params.get("allow_downtime", "").lower() in ("true", "1")
+        allow_downtime = submission.pop("allow_downtime", None) is True or in_query
+        change = await self._link.ask("apply", model, submission, allow_downtime)
+        return JSONResponse({"change": asdict(change)}, 202)
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The request body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _refusal(_: Request, error: ApiError) -> Response:
+    headers = {"retry-after": str(error.retry_after_s)} if error.retry_after_s else None
+    return JSONResponse(error.body, error.status, headers)
+
+
+def _no_such_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}. The API is at {CHAT}, {COMPLETIONS} and /v1/models."
+    return _refusal(request, ApiError(error.status_code, message))

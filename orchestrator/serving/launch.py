@@ -1,0 +1,99 @@
+"""Starts the service for a command: on a private Ray, or on a cluster that it joins.
+
+Ray is imported late, so that bad input is refused at once, and so that a private Ray starts while
+this process imports it.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from orchestrator.discovery import ray_nodes
+from orchestrator.serving.cluster import private
+from orchestrator.serving.cluster.ports import check_port
+from orchestrator.serving.config import ModelEntry, ServiceEntry, check_distinct
+from orchestrator.serving.options import Endpoint, ModelOptions
+from orchestrator.serving.protocol import Progress
+from orchestrator.serving.vllm.installation import find_program, installed_version
+from orchestrator.spec.errors import BadInputError
+
+if TYPE_CHECKING:
+    from orchestrator.serving.service import Service
+
+OnPlanned = Callable[[ModelOptions], None]
+
+
+@contextlib.contextmanager
+def on_private_ray(
+    service: ServiceEntry, endpoint: Endpoint, planned: OnPlanned, say: Progress, verbose: bool
+) -> Iterator["Service"]:
+    if fault := check_port(endpoint.host, endpoint.port):
+        raise BadInputError(fault)
+    models = [_prepare_here(entry) for entry in service.models]
+    check_distinct(models)
+    for model in models:
+        planned(model)
+    say("Starting a private Ray")
+    # This variable keeps Ray on loopback, on Linux too.
+    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **private.NO_REPORTS}
+    os.environ |= private.token_environment() | private.FAST_SERVE
+    os.environ.pop("RAY_ADDRESS", None)
+    node = private.PrivateNode(private.RAY_PROGRAM, os.environ, {"CPU": sum(map(_cores, models))})
+    try:
+        import ray
+
+        from orchestrator.serving.service import running
+
+        node.wait_until_up()
+        ray_nodes.connect(node.address, verbose)
+        try:
+            with running(models, endpoint, is_private=True) as started:
+                yield started
+        finally:
+            ray.shutdown()
+    finally:
+        node.process.stop()
+
+
+@contextlib.contextmanager
+def on_joined_ray(
+    address: str,
+    service: ServiceEntry,
+    endpoint: Endpoint,
+    planned: OnPlanned,
+    say: Progress,
+    verbose: bool,
+) -> Iterator["Service"]:
+    ray_nodes.connect(address, verbose)
+    from orchestrator.serving.preparation import prepare_on_cluster
+    from orchestrator.serving.service import check_cluster_is_free, running
+
+    check_cluster_is_free(endpoint)
+    models = [
+        prepare_on_cluster(entry, lambda: ray_nodes.read_pools(address), say)
+        for entry in service.models
+    ]
+    check_distinct(models)
+    for model in models:
+        planned(model)
+    with running(models, endpoint, is_private=False) as started:
+        yield started
+
+
+def _prepare_here(entry: ModelEntry) -> ModelOptions:
+    plan = entry.make_plan(None)
+    if plan.engine.name == "vllm":
+        find_program(entry.vllm_program)
+        if not entry.engine_version:
+            plan = entry.for_installed_vllm(plan, installed_version(entry.vllm_program))
+    return entry.options(plan)
+
+
+def _cores(model: ModelOptions) -> int:
+    """`Nxcpu` may exceed the cores, so Ray is told the number rather than left to count."""
+    plan = model.replica.plan
+    if plan.devices.device.kind != "cpu":
+        return 0
+    most_replicas = model.scaling.max_replicas if model.scaling else 1
+    return max(plan.devices.count, most_replicas * plan.best.layout.ranks)

@@ -1,0 +1,1 @@
+"""vLLM as a replica: supervised processes, reached through their own HTTP API."""

@@ -1,0 +1,43 @@
+"""Reads vLLM's Prometheus metrics. With attention DP each group reports its own."""
+
+from collections import defaultdict
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from orchestrator.serving.protocol import Pulse
+from orchestrator.spec.generation import EngineStats
+
+_COUNTS = {
+    "running": "vllm:num_requests_running",
+    "waiting": "vllm:num_requests_waiting",
+    "prefix_queried_tokens": "vllm:prefix_cache_queries_total",
+    "prefix_hit_tokens": "vllm:prefix_cache_hits_total",
+    "preemptions": "vllm:num_preemptions_total",
+    "drafted_tokens": "vllm:spec_decode_num_draft_tokens_total",
+    "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
+}
+_KV_USAGE = "vllm:kv_cache_usage_perc"
+_GENERATED = "vllm:generation_tokens_total"
+_CACHE_INFO = "vllm:cache_config_info"
+_PULSE_LINES = tuple(f"{name}{{" for name in (*_COUNTS.values(), _KV_USAGE, _GENERATED))
+
+
+def read_pulse(exposition: str) -> Pulse:
+    values: dict[str, list[float]] = defaultdict(list)
+    for line in exposition.splitlines():
+        if line.startswith(_PULSE_LINES):
+            values[line.partition("{")[0]].append(float(line.rpartition(" ")[2]))
+    usage = sum(values[_KV_USAGE]) / max(1, len(values[_KV_USAGE]))
+    counts = {field: int(sum(values[name])) for field, name in _COUNTS.items()}
+    # In a long prefill no token comes out, but the cache fills.
+    return Pulse(EngineStats(kv_usage=usage, **counts), (sum(values[_GENERATED]), usage))
+
+
+def read_kv_tokens(exposition: str) -> int | None:
+    lines = "".join(f"{line}\n" for line in exposition.splitlines() if line.startswith(_CACHE_INFO))
+    sizes = [
+        sample.labels.get("kv_cache_size_tokens", "")
+        for family in text_string_to_metric_families(lines)
+        for sample in family.samples
+    ]
+    return sum(map(int, sizes)) if sizes and all(size.isdecimal() for size in sizes) else None
