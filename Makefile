@@ -1,0 +1,47 @@
+# Every target sets up what it needs. Downloads and builds go to .venv and $(CACHE).
+PYTHON ?= python3
+CACHE ?= .cache
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+BIN := .venv/bin
+VLLM := $(abspath $(or $(ORCHESTRATOR_TEST_VLLM),$(CACHE)/vllm))
+NATIVE_SOURCES := setup.py $(shell find csrc -type f)
+
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test test-slow test-vllm test-gpu lint vllm
+
+serve: .venv/.serve
+	$(BIN)/orchestrator serve $(MODEL) $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-vllm: .venv/.dev vllm
+	ORCHESTRATOR_TEST_VLLM=$(VLLM) $(BIN)/pytest -m vllm $(ARGS)
+
+test-gpu: .venv/.dev
+	command -v vllm >/dev/null || $(BIN)/pip install --quiet --editable '.[serve,vllm]'
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+vllm:
+	PYTHON=$(PYTHON) scripts/build-vllm-cpu $(VLLM)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: EXTRAS := serve
+.venv/.dev: EXTRAS := serve,dev
+.venv/.serve .venv/.dev: pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+		--editable '.[$(EXTRAS)]'
+	touch .venv/.serve $@
