@@ -45,6 +45,10 @@ class Batch:
         self.rows_by_group: list[int] = []
         self.logits_by_group: list[int] = []
 
+    @property
+    def nbytes(self) -> int:
+        return self.page_table.nbytes + self._columns.nbytes + self._cos_sin.nbytes
+
     def load(self, step: Step) -> None:
         groups = [group.chunks for group in step.groups]
         self.rows_by_group = [sum(len(chunk.tokens) for chunk in chunks) for chunks in groups]

@@ -54,8 +54,7 @@ def lowest_position_wins_ties(model):
 
 def check_every_path(replica, oracle):
     """For a fresh replica with 8 blocks in each attention group."""
-    engine = replica.engine
-    dp = replica.rank0.config.layout.dp
+    engine, config = replica.engine, replica.rank0.config
 
     def generate(prompts, max_tokens):
         answers = replica.generate(prompts, max_tokens, logprobs=0)
@@ -77,6 +76,8 @@ def check_every_path(replica, oracle):
 
     # Prompts that fill every block, so that the first to grow has to preempt another.
     assert engine.stats().preemptions == 0
-    generate([oracle.prompt(2 * BLOCK_TOKENS - 2, seed=4 + i) for i in range(4 * dp)], 6)
+    room = 2 + 2 * config.settings.speculative_tokens
+    prompts = [oracle.prompt(2 * BLOCK_TOKENS - room, 4 + i) for i in range(4 * config.layout.dp)]
+    generate(prompts, 2 * room + 2)
     assert engine.stats().preemptions > 0
     assert engine.stats().kv_usage == 0

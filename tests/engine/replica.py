@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import socket
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -120,9 +121,19 @@ def _follow(config, rendezvous, index, prepare):
     torch.set_num_threads(1)
     if prepare:
         prepare()
+    _await_listener(rendezvous)
     rank = Rank(config, rendezvous, index)
     rank.follow()
     rank.close()
+
+
+def _await_listener(rendezvous):
+    """torch's own retry comes up to a second later, which every test would pay."""
+    for _ in range(200):
+        with socket.socket() as probe:
+            if probe.connect_ex((rendezvous.address, rendezvous.port)) == 0:
+                return
+        time.sleep(0.01)
 
 
 @contextmanager

@@ -33,15 +33,17 @@ class ShardedAttention:
         A row sees its sequence up to itself, or only its `selected_slots` on this rank.
         """
         rows, heads, _ = query.shape
-        value_dim = self._cache.value_dim
-        out = self._workspace.take(rows, heads, value_dim)
-        if self._group.size == 1:
+        group, take = self._group, self._workspace.take
+        key_dim, value_dim = self._cache.key_dim, self._cache.value_dim
+        out = take(rows, heads, value_dim)
+        if group.size == 1:
             return self._attend(query, batch, selected_slots, out, with_lse=False)
-        gathered = self._group.all_gather(query, 1, self._head_counts)
-        partial = self._workspace.take(rows, gathered.shape[1], value_dim + 1)
-        self._attend(gathered, batch, selected_slots, partial, with_lse=True)
-        partials = self._group.all_to_all(partial, 1, self._head_counts)
-        return kernels.merge_attention(partials, out=out)
+        counts, all_heads = self._head_counts, sum(self._head_counts)
+        query = group.all_gather(query, 1, counts, take(rows, all_heads, key_dim))
+        partial = take(rows, all_heads, value_dim + 1)
+        self._attend(query, batch, selected_slots, partial, with_lse=True)
+        partials = take(group.size, rows, heads, value_dim + 1)
+        return kernels.merge_attention(group.all_to_all(partial, 1, counts, partials), out=out)
 
     def _attend(
         self, query: Tensor, batch: Batch, slots: Tensor | None, out: Tensor, with_lse: bool

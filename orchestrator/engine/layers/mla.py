@@ -115,8 +115,9 @@ class MultiHeadLatentAttention:
         self._expand_values(self._attention(absorbed, batch, slots), out)
 
     def _attend_expanded(self, chunk: Chunk, query: Tensor, batch: Batch, out: Tensor) -> None:
-        num_rows, dcp = query.shape[0], self._context.dcp.size
-        total = self._context.workspace.take(num_rows, self._num_heads, out.shape[2] + 1).zero_()
+        num_rows, dcp, workspace = query.shape[0], self._context.dcp.size, self._context.workspace
+        mark = workspace.mark()
+        total = workspace.take(num_rows, self._num_heads, out.shape[2] + 1).zero_()
         total[..., -1] = -torch.inf
         row_positions = torch.arange(chunk.start, chunk.end)
         span = -(-PREFILL_TILE_TOKENS // dcp) * dcp
@@ -131,6 +132,7 @@ class MultiHeadLatentAttention:
                 both = torch.stack([total[rows], partial])
                 kernels.merge_attention(both, with_lse=True, out=total[rows])
         out.copy_(total[..., :-1])
+        workspace.release(mark)
 
     def _gather_latents(self, seat: int, tile: range, batch: Batch) -> tuple[Tensor, Tensor]:
         """The tile's positions and latents, rank after rank. It starts at a multiple of `dcp`."""

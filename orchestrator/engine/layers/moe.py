@@ -63,9 +63,13 @@ class Moe:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         context, sizes = self._context, batch.rows_by_group
         workspace = context.workspace
-        all_rows, logits = context.dp.all_gather_pair(
-            x, workspace.project(self._router, x), 0, sizes, sizes
-        )
+        all_rows, logits = x, workspace.project(self._router, x)
+        if context.dp.size > 1:
+            room = (
+                workspace.take(sum(sizes), x.shape[1]),
+                workspace.take(sum(sizes), logits.shape[1]),
+            )
+            all_rows, logits = context.dp.all_gather_pair(x, logits, 0, sizes, sizes, room)
         out = workspace.take(*all_rows.shape).zero_()
         self._add_routed(all_rows, *self._routing(logits), out)
         own = out.narrow(0, sum(sizes[: context.dp.index]), batch.num_rows)
@@ -81,16 +85,15 @@ class Moe:
         """Each expert's weights are read once, for all the rows that chose it."""
         workspace = self._context.workspace
         experts, order = ids.flatten().sort(stable=True)
-        chosen, counts = (column.tolist() for column in experts.unique_consecutive(False, True))
-        if not chosen:
-            return
-        rows_by_expert = (order // ids.shape[1]).split_with_sizes(counts)
-        weights_by_expert = weights.flatten()[order, None].split_with_sizes(counts)
-        for expert, rows, weight in zip(chosen, rows_by_expert, weights_by_expert, strict=True):
-            if mlp := self._experts.get(expert):
-                mark = workspace.mark()
-                inputs = torch.index_select(x, 0, rows, out=workspace.take(len(rows), x.shape[1]))
-                out.index_add_(0, rows, mlp(inputs, workspace).mul_(weight))
+        rows_in_order, weights_in_order = order // ids.shape[1], weights.flatten()[order, None]
+        ends = experts.bincount(minlength=self._router.out_features).cumsum(0).tolist()
+        starts, mark = [0, *ends], workspace.mark()
+        for expert, mlp in self._experts.items():
+            start, end = starts[expert], ends[expert]
+            if start < end:
+                rows = rows_in_order[start:end]
+                inputs = torch.index_select(x, 0, rows, out=workspace.take(end - start, x.shape[1]))
+                out.index_add_(0, rows, mlp(inputs, workspace).mul_(weights_in_order[start:end]))
                 workspace.release(mark)
 
 

@@ -12,7 +12,9 @@ from orchestrator.spec.model import ModelShape
 class Vocabulary:
     """The embedding and the output head. Tied, they are one matrix."""
 
-    def __init__(self, root: Weights, body: Weights, model: ModelShape, context: RankContext):
+    def __init__(
+        self, root: Weights, body: Weights, model: ModelShape, context: RankContext
+    ) -> None:
         self._context = context
         self._ids = context.shard.vocabulary(model.vocab_size)
         self._sizes = [len(s.vocabulary(model.vocab_size)) for s in context.shards(context.tp)]
@@ -28,11 +30,14 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """On rank 0, every attention group's logits in order."""
-        context, rows = self._context, batch.logit_rows
-        selected = context.workspace.take(len(rows), hidden.shape[1])
-        torch.index_select(hidden, 0, rows, out=selected)
-        logits = context.workspace.project(self._head, selected)
-        logits = context.tp.all_gather(logits, 1, self._sizes)
-        if context.tp.index == 0:
-            logits = context.dp.all_gather(logits, 0, batch.logits_by_group)
+        context, workspace = self._context, self._context.workspace
+        rows, vocab_size = len(batch.logit_rows), sum(self._sizes)
+        selected = workspace.take(rows, hidden.shape[1])
+        torch.index_select(hidden, 0, batch.logit_rows, out=selected)
+        logits = workspace.project(self._head, selected)
+        if context.tp.size > 1:
+            logits = context.tp.all_gather(logits, 1, self._sizes, workspace.take(rows, vocab_size))
+        if context.dp.size > 1 and context.tp.index == 0:
+            sizes = batch.logits_by_group
+            logits = context.dp.all_gather(logits, 0, sizes, workspace.take(sum(sizes), vocab_size))
         return logits

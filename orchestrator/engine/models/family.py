@@ -13,7 +13,6 @@ from orchestrator.engine.layers.vocabulary import Vocabulary
 from orchestrator.engine.options import Options
 from orchestrator.engine.rotary import Rotary, rope_options
 from orchestrator.spec.model import (
-    Attention,
     DenseMlp,
     Experts,
     FeedForward,
@@ -111,8 +110,7 @@ class Family:
         )
 
     def _rotary_dim(self) -> int:
-        mixers = (layer.mixer for layer in self.model.layers)
-        attention = next(mixer for mixer in mixers if isinstance(mixer, Attention))
+        attention = self.model.attentions[0]
         if isinstance(attention, LatentAttention):
             return attention.rope_dim
         options = rope_options(self.options)
