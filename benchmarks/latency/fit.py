@@ -42,7 +42,7 @@ GPU_PRIORS = {
     "sglang.admission_steps": Prior(5, 2),
 }
 DCP_PRIORS = {
-    "exchange_s": Prior(8e-6, 1.4),
+    "exchange_s": Prior(7e-6, 1.4),
     "pcie_efficiency": Prior(0.45, 1.3, most=1),
     "untuned_attention_efficiency": Prior(0.3, 2, most=1),
 }

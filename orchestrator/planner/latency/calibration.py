@@ -39,7 +39,7 @@ class Calibration:
     collective_s: float
     """Between two ranks; it grows with the logarithm of their number."""
     exchange_s: float
-    """The same for a gather or an all-to-all, with the kernels that pack and merge it."""
+    """The same for a gather or an all-to-all."""
     link_efficiency: float
     link_ceiling_bytes_s: float
     """The rate at which a collective's kernels can copy, in series with the link's."""

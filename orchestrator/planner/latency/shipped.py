@@ -29,9 +29,9 @@ GPU = Calibration(
     prompt_token_s=2.31e-06,
     admission_steps=2.16,
     bunching=2.16,
-    exchange_s=8.22e-06,
-    pcie_efficiency=0.456,
-    untuned_attention_efficiency=0.239,
+    exchange_s=7.13e-06,
+    pcie_efficiency=0.457,
+    untuned_attention_efficiency=0.241,
     # Read from aiconfigurator-core 0.12's kernel and NCCL tables for H200 and B200
     matmul_ceiling_flops=1.5e16,
     decode_attention_efficiency=0.65,
@@ -65,12 +65,12 @@ TPU = replace(
     GPU,
     **TPU_GIVEN,
     # Fitted
-    kernel_s=5.82e-06,
-    kv_read_efficiency=0.664,
-    matmul_efficiency=0.622,
-    expert_read_efficiency=0.539,
+    kernel_s=5.75e-06,
+    kv_read_efficiency=0.665,
+    matmul_efficiency=0.623,
+    expert_read_efficiency=0.543,
     expert_efficiency=0.296,
-    sequence_s=1.82e-05,
+    sequence_s=1.81e-05,
 )
 
 CPU = replace(

@@ -35,6 +35,7 @@ _INDEXER_KERNELS = 14
 _RECURRENT_KERNELS = 12
 _MLP_KERNELS = 4
 _EXPERT_KERNELS = 8
+_DCP_KERNELS = 3  # Pack the queries, pack the partial outputs, and merge them.
 _QUANTIZING_KERNELS = 2  # For a part whose matrices take quantized activations.
 
 # Times that a part reads or writes a token's hidden state: residual, norm and matrices.
@@ -149,6 +150,7 @@ class _Tally:
             self._add_experts(layer, layer.feed_forward, count, stored.experts)
         if isinstance(layer.mixer, Attention):
             self.attentions[layer.mixer] += count
+            self.kernels += count * _DCP_KERNELS * (shard.layout.dcp > 1)
         self.state_bytes += count * 2 * state_bytes(layer.mixer, shard, settings.dtype)
         for each in layer_collectives(model, layer, shard, settings, self.devices.domain_size):
             self.collectives[each] += count
