@@ -108,12 +108,13 @@ class AttentionBlock {
   }
 
   // Spread through the arithmetic, so that memory works meanwhile.
-  void prefetch(const Cached& cache, Index token) const {
+  PREFETCHES void prefetch(const Cached& cache, Index token) const {
     if (token >= num_upcoming) return;
     const View& numbers = cache.numbers;
     const Index offset = head * numbers.stride[0] + upcoming[token] * numbers.stride[1];
     for (Index byte = 0; byte < numbers.shape[2] * numbers.item_bytes; byte += 64)
       __builtin_prefetch(numbers.data + offset * numbers.item_bytes + byte, 0, 2);
+    if (cache.scales) __builtin_prefetch(cache.scales.at(head, upcoming[token]), 0, 2);
   }
 
   template <int count = max_register_queries>

@@ -77,7 +77,7 @@ struct Product {
     for (int r = 0; r < rows; r++) write(results[r], row + r, strip, strips);
   }
 
-  void prefetch(const T* p) const {
+  PREFETCHES void prefetch(const T* p) const {
     const auto ahead = reinterpret_cast<std::uintptr_t>(p) + prefetch_bytes;
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     if constexpr (sizeof(T) == sizeof(float))

@@ -5,6 +5,9 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 // Loops over registers must unroll fully, or their arrays stay in memory.
 #define UNROLLED _Pragma("GCC unroll 16")
 
+// GCC deletes a call to a function that only prefetches, unless it is inlined first.
+#define PREFETCHES __attribute__((always_inline))
+
 // Calls `kernel(T{})`, where T is the format that `type` names.
 #define WITH_FORMAT(type, kernel)                         \
   switch (type) {                                         \

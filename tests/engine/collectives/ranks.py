@@ -44,7 +44,8 @@ class Ranks:
 @contextmanager
 def started(hosts, timeout_s=PATIENCE_S):
     """One rank for each of `hosts`, such as "aab"."""
-    rendezvous = Rendezvous("127.0.0.1", free_port(), tuple(hosts))
+    hosts = tuple(hosts)
+    rendezvous = Rendezvous("127.0.0.1", free_port(), hosts)
     pipes, far_ends = zip(*(_forks.Pipe() for _ in hosts), strict=True)
     processes = [
         _forks.Process(target=_serve, args=(rendezvous, rank, timeout_s, pipe), daemon=True)
