@@ -1,0 +1,101 @@
+"""Each native kernel, in every instruction set that this processor has, beside the torch fallback.
+
+    python -m benchmarks.kernels
+
+One thread, by its CPU time. Decode cases cycle through more weights or KV than the caches hold, and
+report the bytes that they read. Prefill cases report arithmetic.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from orchestrator.engine import _native, kernels, native
+
+COLD_BYTES = 192 << 20
+FP8 = torch.float8_e4m3fn
+BF16 = torch.bfloat16
+# A run, how much work it does, and the unit of a billion of those a second.
+Case = tuple[Callable[[], object], float, str]
+
+
+def linear(rows: int, dtype: torch.dtype) -> Case:
+    """SmolLM2's gate and up projection."""
+    weight = torch.randn(3072, 576).to(dtype)
+    scales = kernels.BlockScales(torch.ones(3072, 5), 128) if dtype == FP8 else None
+    count = COLD_BYTES // weight.nbytes // (1 + rows // 16)
+    layers = [kernels.Linear(weight.clone(), scales=scales) for _ in range(count)]
+    x, out = torch.randn(rows, 576), torch.empty(rows, 3072)
+
+    def run() -> None:
+        for layer in layers:
+            layer(x, out)
+
+    if rows == 1:
+        return run, count * weight.nbytes, "GB/s"
+    return run, count * 2 * rows * weight.numel(), "GFLOP/s"
+
+
+def attention(
+    rows: int, heads: int, dims: tuple[int, int], tokens: int, dtype: torch.dtype
+) -> Case:
+    """One KV head in shuffled pages. Keys wider than values make it MLA."""
+    latent = dims[0] > dims[1]
+    cache = kernels.PagedKV(tokens // 16, 16, 1, *dims, dtype, values_in_keys=latent)
+    keys = torch.randn(1024, 1, dims[0])
+    for slots in torch.arange(tokens, dtype=torch.int32).split(1024):
+        cache.store(slots, keys, None if latent else keys)
+    query, table = torch.randn(rows, heads, dims[0]), torch.randperm(tokens // 16).int()[None]
+    lengths = torch.arange(tokens - rows, tokens, dtype=torch.int32) + 1
+    run = partial(kernels.paged_attention, query, cache, table, lengths * 0, lengths, 0.1)
+    if rows == 1 and not latent:
+        return run, cache.nbytes, "GB/s"
+    return run, 2 * heads * sum(dims) * float(lengths.sum()), "GFLOP/s"
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "linear, 1 row, BF16": partial(linear, 1, BF16),
+    "linear, 1 row, FP8": partial(linear, 1, FP8),
+    "linear, 16 rows, BF16": partial(linear, 16, BF16),
+    "linear, 256 rows, BF16": partial(linear, 256, BF16),
+    "GQA decode, BF16": partial(attention, 1, 3, (64, 64), 1 << 18, BF16),
+    "GQA decode, FP8": partial(attention, 1, 3, (64, 64), 1 << 18, FP8),
+    "GQA prefill, BF16": partial(attention, 256, 3, (64, 64), 4096, BF16),
+    "MLA decode, BF16": partial(attention, 1, 16, (576, 512), 1 << 15, BF16),
+}
+
+
+def rate(case: Case, repeats: int) -> float:
+    run, work, _ = case
+    times_s = []
+    for _ in range(repeats):
+        start_s = time.thread_time()
+        run()
+        times_s.append(time.thread_time() - start_s)
+    return work / statistics.median(times_s) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kernels", nargs="+", default=[*_native.instruction_sets(), "torch"])
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(" " * 24 + "".join(f"{choice:>10}" for choice in options.kernels))
+    for name, build in CASES.items():
+        print(f"{name:24}", end="")
+        for choice in options.kernels:
+            os.environ[native.CHOICE_VARIABLE] = choice
+            native.extension.cache_clear()
+            case = build()
+            print(f"{rate(case, options.repeats):10.1f}", end="", flush=True)
+        print(f"  {case[2]}")
+
+
+if __name__ == "__main__":
+    main()
