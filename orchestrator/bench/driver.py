@@ -1,0 +1,193 @@
+"""Sends a load to a server, and records what each request met."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from orchestrator.bench.client import Client, RequestError, Target, connect
+from orchestrator.bench.handshake import Dialect, find_dialect, find_model, refusal
+from orchestrator.bench.loads import Agents, Conversation, Load, Passage
+from orchestrator.bench.pacing import Pace, run_paced
+from orchestrator.bench.prompts import ChatTranscript, TokenTranscript, Writer
+from orchestrator.bench.runs import Run, Sample
+from orchestrator.bench.stream import Answer
+from orchestrator.planner.assumptions import check_ranges
+from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.units import counted
+from orchestrator.spec.workload import PartialWorkload
+
+OnProgress = Callable[[int, int, Sample | None], None]
+"""Takes the requests that have ended, those in all, and the one that just ended."""
+
+_BUSY_SHARE = 0.8
+_LATE_S = 0.1
+
+
+class RunOptions(TypedDict, total=False):
+    """`ttft_ms` and `tpot_ms` are goodput's targets, for each request.
+
+    Without a `seed`, prompts are new on every run, so that an earlier run leaves nothing useful in
+    the server's prefix cache. Arrival times are the same on every run with the same seed, or none.
+    """
+
+    label: str | None
+    ttft_ms: float | None
+    tpot_ms: float | None
+    seed: int | None
+    on_progress: OnProgress | None
+
+
+def run_load(target: Target | str, load: Load, **options: Unpack[RunOptions]) -> Run:
+    """A failed request becomes a sample with an error. Ctrl-C returns the run so far.
+
+    Raises OrchestratorError if the server does not answer at all, or the load cannot fit it.
+    """
+    return asyncio.run(measure(target, load, **options))
+
+
+async def measure(target: Target | str, load: Load, **options: Unpack[RunOptions]) -> Run:
+    """`run_load` within an event loop. Cancelling it returns the run so far."""
+    target = Target(target) if isinstance(target, str) else target
+    ttft_ms, tpot_ms, seed = options.get("ttft_ms"), options.get("tpot_ms"), options.get("seed")
+    check_ranges(PartialWorkload(ttft_ms=ttft_ms, tpot_ms=tpot_ms))
+    if seed is not None and seed < 0:
+        raise BadInputError(f"--seed must be 0 or more, not {seed}.")
+    async with connect(target) as client:
+        served = await find_model(client)
+        sent = load.within(served.context) if served.context else load
+        needs_reply = isinstance(load, Agents) and target.api == "completions"
+        extensions = ("ignore_eos", "return_token_ids") if needs_reply else ("ignore_eos",)
+        dialect = await find_dialect(client, served.model, extensions)
+        writer = Writer(secrets.randbits(32) if seed is None else seed, dialect.vocab_size)
+        driver = _Driver(client, served.model, dialect, writer, sent, options.get("on_progress"))
+        await driver.prime()
+        began = datetime.now(UTC).isoformat(timespec="seconds")
+        pace = await driver.run(seed or 0)
+
+    notes = [*driver.doubts(), *_doubts_of_the_client(pace)]
+    if left_out := load.requests - sent.requests:
+        too_long = f"longer than the server's context of {served.context:,}"
+        notes.append(f"Left out {counted(left_out, 'request')} {too_long}.")
+    if needs_reply and not dialect.returns_token_ids:
+        notes.append(
+            "The server returned no token ids, so random ones stood in for its replies, and it "
+            "had to prefill them. --api chat sends its own replies back."
+        )
+    return Run(
+        label=options.get("label") or served.layout or served.model,
+        model=served.model,
+        url=target.base_url,
+        api=target.api,
+        began=began,
+        load=str(sent),
+        workload=replace(sent.workload, ttft_ms=ttft_ms, tpot_ms=tpot_ms),
+        seed=writer.seed,
+        samples=tuple(sorted(driver.samples, key=lambda sample: sample.sent_s)),
+        notes=tuple(notes),
+        interrupted=pace.interrupted,
+    )
+
+
+class _Driver:
+    def __init__(
+        self,
+        client: Client,
+        model: str,
+        dialect: Dialect,
+        writer: Writer,
+        load: Load,
+        on_progress: OnProgress | None,
+    ) -> None:
+        self._client = client
+        self._fields: dict[str, Any] = {"model": model, **dict.fromkeys(dialect.extensions, True)}
+        kind = ChatTranscript if client.target.api == "chat" else TokenTranscript
+        self._new_transcript = partial(kind, writer)
+        self._load = load
+        self._on_progress = on_progress or (lambda *_: None)
+        self._began_s = 0.0
+        self._cut_short = 0
+        self.samples: list[Sample] = []
+
+    async def prime(self) -> None:
+        """Puts the prefix that the load counts as cached into the server's cache."""
+        if self._load.primer:
+            prompt = self._new_transcript().ask([*self._load.primer, Passage("primer", 1)])
+            try:
+                await self._client.generate(self._fields | prompt | {"max_tokens": 1})
+            except RequestError as error:
+                raise refusal(self._client, error) from None
+
+    async def run(self, seed: int) -> Pace:
+        conversations = enumerate(self._load.conversations(seed))
+        jobs = ((one.start_s, partial(self._converse, n, one)) for n, one in conversations)
+        self._on_progress(0, self._load.requests, None)
+        self._began_s = time.perf_counter()
+        return await run_paced(jobs, self._load.clients)
+
+    def doubts(self) -> Iterator[str]:
+        if self._cut_short:
+            yield (
+                f"{counted(self._cut_short, 'answer')} ended before the length asked for, "
+                "so the server did less work than the load names. It may lack ignore_eos."
+            )
+
+    async def _converse(self, number: int, conversation: Conversation) -> None:
+        transcript, context = self._new_transcript(), 0
+        for turn, (passages, output_len) in enumerate(conversation.turns):
+            context += sum(passage.tokens for passage in passages)
+            fields = self._fields | transcript.ask(passages) | {"max_tokens": output_len}
+            sample, answer = await self._ask(fields, turn, context)
+            self._cut_short += not sample.error and sample.output_tokens < output_len
+            self.samples.append(sample)
+            self._on_progress(len(self.samples), self._load.requests, sample)
+            if turn + 1 < len(conversation.turns):
+                stand_in = Passage(f"reply {number}.{turn}", sample.output_tokens or output_len)
+                transcript.hear(answer.text, answer.token_ids, stand_in)
+                context += stand_in.tokens
+
+    async def _ask(self, fields: dict[str, Any], turn: int, context: int) -> tuple[Sample, Answer]:
+        tried_s = time.perf_counter()
+        try:
+            sent_s, answer = await self._client.generate(fields)
+            output_tokens = _output_tokens(answer, fields["max_tokens"])
+        except RequestError as error:
+            spent_s = time.perf_counter() - tried_s
+            return Sample(turn, tried_s - self._began_s, spent_s, error=str(error)), Answer()
+        assert answer.first_s is not None and answer.last_s is not None
+        sample = Sample(
+            turn=turn,
+            sent_s=sent_s - self._began_s,
+            latency_s=answer.last_s - sent_s,
+            ttft_s=answer.first_s - sent_s,
+            longest_gap_s=answer.longest_gap_s,
+            prompt_tokens=answer.prompt_tokens or context,
+            cached_tokens=answer.cached_tokens,
+            output_tokens=output_tokens,
+        )
+        return sample, answer
+
+
+def _output_tokens(answer: Answer, max_tokens: int) -> int:
+    """A chunk may hold any number of tokens, so chunks are never counted."""
+    if answer.output_tokens is not None:
+        return answer.output_tokens
+    if answer.token_ids:
+        return len(answer.token_ids)
+    if answer.finish_reason == "length":
+        return max_tokens
+    raise RequestError("the server stopped early and reported no usage, so tokens are uncounted")
+
+
+def _doubts_of_the_client(pace: Pace) -> Iterator[str]:
+    if pace.busy_share > _BUSY_SHARE:
+        yield (
+            f"The benchmark itself used {pace.busy_share:.0%} of a core, so it may be the limit. "
+            "Split the load over several processes."
+        )
+    if pace.late_s > _LATE_S:
+        yield f"Requests left up to {1e3 * pace.late_s:,.0f} ms late: this machine was busy."

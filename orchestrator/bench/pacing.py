@@ -1,0 +1,53 @@
+"""Starts jobs on time, with a limit on how many run at once."""
+
+import asyncio
+import contextlib
+import resource
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Job = Callable[[], Coroutine[Any, Any, None]]
+
+_WANTED_SOCKETS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Pace:
+    """`busy_share` is of one core. `late_s` is the most by which a timed job began late."""
+
+    interrupted: bool
+    busy_share: float
+    late_s: float
+
+
+async def run_paced(jobs: Iterable[tuple[float, Job]], most_at_once: int | None) -> Pace:
+    """Runs each job at its time, in seconds from now. Cancelling ends them and still returns."""
+    _allow_many_sockets()
+    free = asyncio.Semaphore(most_at_once) if most_at_once else None
+    began_s, began_cpu_s, late_s = time.perf_counter(), time.thread_time(), 0.0
+    interrupted = False
+    try:
+        async with asyncio.TaskGroup() as running:
+            for start_s, job in jobs:
+                if free:
+                    await free.acquire()
+                    running.create_task(job()).add_done_callback(lambda _: free.release())
+                else:
+                    await asyncio.sleep(began_s + start_s - time.perf_counter())
+                    late_s = max(late_s, time.perf_counter() - began_s - start_s)
+                    running.create_task(job())
+    except asyncio.CancelledError:
+        interrupted = True
+    busy_share = (time.thread_time() - began_cpu_s) / (time.perf_counter() - began_s)
+    return Pace(interrupted, busy_share, late_s)
+
+
+def _allow_many_sockets() -> None:
+    """The usual soft limit of 1,024 files would fail requests that the server could take."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_SOCKETS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_SOCKETS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,79 @@
+"""A plan served for as long as it is measured: `orchestrator serve`, as a user would run it."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import wait
+
+from orchestrator import api
+from orchestrator.bench.client import RequestError, Target, connect
+from orchestrator.bench.stream import one_line
+from orchestrator.serving.guarded import GuardedProcess, scratch_folder
+from orchestrator.spec.errors import StartError
+from orchestrator.spec.plan import Plan
+
+_POLL_S = 0.25
+_STOP_S = 60.0
+_ERROR_PREFIX = "Error: "
+
+
+@contextlib.contextmanager
+def served(plan: Plan, serve_arguments: Sequence[str] = ()) -> Iterator[Target]:
+    """Yields once every replica of the first candidate is ready, or raises StartError.
+
+    The server listens on loopback behind a key of its own, and cannot outlive this process.
+    """
+    scratch, port, key = scratch_folder(), free_port(), secrets.token_urlsafe()
+    api.save_plan(plan, scratch / "plan.json")
+    command = [sys.executable, "-P", "-m", "orchestrator", "serve", *serve_arguments]
+    command += ["--plan", str(scratch / "plan.json"), "--port", str(port)]
+    keys = {"ORCHESTRATOR_API_KEY": key, "ORCHESTRATOR_ADMIN_KEY": key}
+    process = GuardedProcess(command, os.environ | keys, scratch)
+    try:
+        target = Target(f"http://127.0.0.1:{port}", api_key=key)
+        asyncio.run(_until_ready(process, target, plan.best.layout.replicas))
+        yield target
+    finally:
+        _stop(process)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+async def _until_ready(process: GuardedProcess, target: Target, replicas: int) -> None:
+    """`serve` has its own deadline, and exits when it passes."""
+    async with connect(target) as client:
+        while not process.exited.done():
+            with contextlib.suppress(RequestError):
+                listing = await client.get(f"{target.url}/admin/replicas")
+                if sum(one["state"] == "ready" for one in listing["replicas"]) >= replicas:
+                    return
+            await asyncio.sleep(_POLL_S)
+    raise StartError(_cause(process.output) or f"serve exited with {process.exited.result()}.")
+
+
+def _stop(process: GuardedProcess) -> None:
+    """On a joined cluster only `serve` itself can free the devices for the next plan."""
+    try:
+        if process.pid and not process.exited.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGTERM)
+            wait([process.exited], _STOP_S)
+    finally:
+        process.stop()
+
+
+def _cause(output: Iterable[str]) -> str:
+    """The message that `serve` ended with, or else its last line."""
+    lines = [line for line in output if line.strip()]
+    errors = [place for place, line in enumerate(lines) if line.startswith(_ERROR_PREFIX)]
+    ending = lines[errors[-1] if errors else -1 :]
+    return " ".join(map(one_line, ending[:5])).removeprefix(_ERROR_PREFIX)
