@@ -113,7 +113,7 @@ def read_nodes() -> list[Node]:
     import ray
     from ray._private.state import available_resources_per_node  # Ray has no public equivalent.
 
-    free = available_resources_per_node()  # type: ignore[no-untyped-call]
+    free = available_resources_per_node()
     return [
         Node(
             node["NodeID"],
@@ -123,7 +123,7 @@ def read_nodes() -> list[Node]:
             free.get(node["NodeID"], {}),
             node.get("Labels", {}),
         )
-        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        for node in ray.nodes()
         if node["Alive"]
     ]
 

@@ -39,7 +39,8 @@ def on_private_ray(
     os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **private.NO_REPORTS}
     os.environ |= private.token_environment() | private.FAST_SERVE
     os.environ.pop("RAY_ADDRESS", None)
-    node = private.PrivateNode(private.RAY_PROGRAM, os.environ, {"CPU": sum(map(_cores, models))})
+    cores = {"CPU": sum(map(_cores, models))}
+    node = private.PrivateNode(private.RAY_PROGRAM, os.environ, cores, relay_logs=verbose)
     try:
         import ray
 

@@ -19,7 +19,7 @@ def fetch_checkpoint(model: ModelShape) -> Path:
         return Path(model.folder)
 
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
 

@@ -36,7 +36,7 @@ class Tokenizer:
         self._template = _load_template(checkpoint, config)
         vocabulary = self._backend.get_vocab() if self._backend else {}
         self.longest_token = max(map(len, vocabulary), default=1)
-        self.eos_id: int | None = vocabulary.get(self._special_tokens.get("eos_token"))
+        self.eos_id: int | None = vocabulary.get(self._special_tokens.get("eos_token", ""))
 
     @property
     def has_text(self) -> bool:

@@ -78,8 +78,9 @@ class Crew:
 
     async def unless_lost(self, step: Awaitable[T]) -> T:
         pending = asyncio.ensure_future(step)
+        either: list[asyncio.Future[Any]] = [pending, *self._work]
         try:
-            await asyncio.wait([pending, *self._work], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if any(work.done() for work in self._work):
                 raise EngineLostError(await self.first_loss())
             return pending.result()

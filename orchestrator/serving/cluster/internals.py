@@ -8,7 +8,7 @@ ON_HEAD_NODE = {"node:__internal_head__": 0.001}
 def has_autoscaler() -> bool:
     from ray._private.state import state
 
-    return state.get_cluster_config() is not None  # type: ignore[no-untyped-call]
+    return state.get_cluster_config() is not None
 
 
 def keep_replica_on_its_node_address() -> None:
@@ -22,7 +22,7 @@ def keep_replica_on_its_node_address() -> None:
 
     host = ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)  # type: ignore[attr-defined,no-untyped-call]
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)  # type: ignore[attr-defined]
 
 
 def serve_address() -> tuple[str, int] | None:

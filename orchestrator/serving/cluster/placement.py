@@ -47,7 +47,8 @@ def host_shape(plan: Plan) -> tuple[int, int]:
 
 def fit(plan: Plan, nodes: Sequence[Node], most: int) -> list[Site]:
     """Sites for as many replicas as fit, up to `most`."""
-    kind, sites = plan.devices.device.kind, []
+    kind = plan.devices.device.kind
+    sites: list[Site] = []
     free = {node.id: node for node in nodes if _has_device(node, plan.devices.device)}
     while len(sites) < most:
         alike = ray_nodes.group(

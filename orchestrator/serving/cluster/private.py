@@ -56,12 +56,14 @@ class PrivateNode:
         resources: Mapping[str, int],
         address: str = LOOPBACK,
         head: str | None = None,
+        relay_logs: bool = True,
     ) -> None:
         scratch = scratch_folder()
         port = free_port(address)
         self.address = head or (f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
         role = [f"--address={head}"] if head else _head_arguments(port, scratch)
         command = [*program, "start", "--block", *role, *_node_arguments(resources, address)]
+        command.append(f"--include-log-monitor={relay_logs}")
         self.process = GuardedProcess(command, _daemon_environment(env, scratch), scratch)
 
     def wait_until_up(self) -> None:
@@ -88,6 +90,7 @@ def _head_arguments(port: int, scratch: Path) -> list[str]:
     return [
         *("--head", f"--port={port}", f"--temp-dir={scratch}"),
         *("--include-dashboard=false", "--disable-usage-stats", "--no-monitor"),
+        "--ray-client-server-port=0",
     ]
 
 

@@ -95,6 +95,7 @@ def _trial_group(plan: Plan, nodes: Sequence[Node]) -> PlacementGroup:
     selector = {} if device.kind == "cpu" or not name else {ray_nodes.ACCELERATOR_LABEL: name}
     bundle = {ray_nodes.RESOURCES[device.kind]: math.ceil(per_host / per_unit)}
     site = Site(bundle, (selector,) * hosts)
-    return ray.util.placement_group(
+    group: PlacementGroup = ray.util.placement_group(
         site.bundles, site.strategy, bundle_label_selector=[selector] * hosts
     )
+    return group

@@ -55,7 +55,7 @@ def _deployment(slot: Slot) -> Any:
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=site.bundles,
         placement_group_strategy=site.strategy,
-        placement_group_bundle_label_selector=list(site.selectors),
+        placement_group_bundle_label_selector=[dict(one) for one in site.selectors],
         max_ongoing_requests=UNBOUNDED,
         max_constructor_retry_count=STARTS,
         health_check_period_s=0.5,

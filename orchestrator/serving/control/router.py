@@ -73,7 +73,8 @@ class Router:
         self._waiting[demand.request_id] = waiter
         self._assign(now_s)
         overflow = len(self._waiting) > self.options.max_queue and not demand.lost
-        if overflow and self._waiting.pop(demand.request_id, None):
+        if overflow and demand.request_id in self._waiting:
+            del self._waiting[demand.request_id]
             reply(self._overloaded(f"{len(self._waiting)} requests are waiting already", wait_s))
         return None
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from ray import serve
-from ray.actor import ActorHandle
 
 from orchestrator.serving.cluster import internals
 from orchestrator.serving.control.records import Failure, ReplicaRecord
@@ -47,7 +46,7 @@ def _engine_for(spec: ReplicaSpec) -> Engine:
 class Replica:
     """Serve routes to a replica once its constructor returns, and replaces one that raises."""
 
-    async def __init__(self, spec: ReplicaSpec, supervisor: ActorHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ReplicaSpec, supervisor: Any) -> None:  # type: ignore[misc]
         internals.keep_replica_on_its_node_address()
         context = serve.get_replica_context()
         self._spec = spec

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 from collections.abc import Mapping
+from typing import cast
 
 import psutil
 import ray
@@ -117,7 +118,7 @@ class HostActor(Worker):
 
 
 def _environment(spec: ReplicaSpec, planned: Mapping[str, str], alone: bool) -> dict[str, str]:
-    labels = ray.get_runtime_context().get_node_labels()
+    labels = cast("dict[str, str]", ray.get_runtime_context().get_node_labels())
     address = None if alone else ray.util.get_node_ip_address()
     return {**host_environment(spec.plan, os.environ, labels, address), **planned}
 

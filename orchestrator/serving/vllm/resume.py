@@ -110,8 +110,8 @@ class Continuation:
             rest |= {"prompt": self._prompt}
             rest.setdefault("max_tokens", _COMPLETION_TOKENS_BY_DEFAULT)
         for name in ("max_tokens", "max_completion_tokens", "min_tokens"):
-            if rest.get(name):
-                rest[name] = max(0, int(rest[name]) - self.counted)
+            if limit := rest.get(name):
+                rest[name] = max(0, int(limit) - self.counted)
         return rest
 
     def rewrite(self, chunks: Iterable[Json]) -> Iterator[Json]:

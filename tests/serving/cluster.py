@@ -1,0 +1,79 @@
+"""A real Ray cluster on this machine, whose nodes declare devices that it does not have."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+
+from orchestrator.serving.cluster import private
+
+_REPORT = """
+import json, sys, ray
+from orchestrator.discovery import ray_nodes
+ray_nodes.connect(sys.argv[1])
+groups = ray.util.placement_group_table().values()
+print(json.dumps({
+    "nodes": {node.id: node.labels["name"] for node in ray_nodes.read_nodes()},
+    "placement_groups": [group["bundles"] for group in groups if group["state"] != "REMOVED"],
+}))
+"""
+
+
+class Cluster:
+    def __init__(self, env):
+        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        self.env = {**os.environ, **loopback, **private.NO_REPORTS, **private.token_environment()}
+        self.env |= env
+        self.nodes = {}
+
+    @classmethod
+    @contextmanager
+    def start(cls, head_cpus=0, env=None):
+        cluster = cls(env or {})
+        try:
+            cluster.add("head", {"CPU": head_cpus})
+            cluster.until_up()
+            yield cluster
+        finally:
+            for node in reversed(cluster.nodes.values()):
+                node.process.stop()
+
+    @property
+    def address(self):
+        return self.nodes["head"].address
+
+    def add(self, name, resources, labels=None, env=None):
+        declared = {
+            "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 0, **resources}),
+            "RAY_OVERRIDE_LABELS": json.dumps({"name": name, **(labels or {})}),
+            "NODE_NAME": name,
+        }
+        self.nodes[name] = private.PrivateNode(
+            private.RAY_PROGRAM,
+            self.env | declared | (env or {}),
+            {},
+            head=self.address if self.nodes else None,
+            relay_logs=False,
+        )
+
+    def until_up(self):
+        for node in self.nodes.values():
+            node.wait_until_up()
+
+    def crash(self, name):
+        """As when its power is cut: no process of the node gets to say goodbye."""
+        launcher = psutil.Process(self.nodes[name].process.pid)
+        doomed = [launcher, *launcher.children(recursive=True)]
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for process in doomed:
+                if process.is_running():
+                    act(process)
+
+    def report(self):
+        """Node names by id, and the placement groups that exist or are pending."""
+        command = [sys.executable, "-c", _REPORT, self.address]
+        output = subprocess.check_output(command, env=self.env, text=True, timeout=120)
+        return json.loads(output.splitlines()[-1])
