@@ -1,5 +1,6 @@
 """`orchestrator serve` as a user runs it, in a process of its own."""
 
+import itertools
 import json
 import os
 import signal
@@ -120,7 +121,7 @@ class Client:
 class Server(Client):
     def __init__(self, arguments, env=None, command=COMMAND, directory=None):
         arguments = list(map(str, arguments))
-        given = dict(zip(arguments, arguments[1:], strict=False))
+        given = dict(itertools.pairwise(arguments))
         self.port = free_port()
         url = f"http://127.0.0.1:{self.port}"
         super().__init__(url, given.get("--api-key"), given.get("--admin-key"))

@@ -1,4 +1,4 @@
-"""SmolLM2 on the built-in engine, as `make serve` runs it. One server takes every test, in order."""
+"""SmolLM2 on the built-in engine, as `make serve` runs it. The tests share a server, in order."""
 
 import os
 import signal

@@ -90,7 +90,8 @@ def _head_arguments(port: int, scratch: Path) -> list[str]:
     return [
         *("--head", f"--port={port}", f"--temp-dir={scratch}"),
         *("--include-dashboard=false", "--disable-usage-stats", "--no-monitor"),
-        "--ray-client-server-port=0",
+        # Ray always starts this server, by default on a port that a second cluster would want too.
+        f"--ray-client-server-port={free_port()}",
     ]
 
 
