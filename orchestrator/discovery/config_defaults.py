@@ -13,6 +13,21 @@ _GATED_HYBRID = {"attn_output_gate": True, "full_attention_interval": 4, "head_d
 _OPTIONAL_WINDOW = {"use_sliding_window": False, "max_window_layers": 28}
 _FLOAT32_STATE = {"mamba_ssm_cache_dtype": "float32"}
 
+_CHECKED = """
+    afmoe apertus arcee axk1 beam bloom chatglm cohere cohere2 cohere2_moe cwm deepseek_v2
+    deepseek_v3 deepseek_v32 deepseek_v4 ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon
+    flex_olmo flint gemma gemma2 gemma3_text gemma4_text gemma4_unified_text glm glm4 glm4_moe
+    glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe
+    granitemoe_swa granitemoeshared hy_v3 hyperclovax internlm3 iquestcoder jais2 jamba kimi_k2
+    kimi_linear kolibri1 laguna llama llama4_text mellum mimo_v2_flash minicpm3 minimax_m2
+    ministral3 mistral mixtral mpt nemotron-nas nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt
+    param2moe persimmon phi phi3 qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_moe qwen3 qwen3_5_moe_text
+    qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text sarvam_mla sarvam_moe seed_oss
+    smollm3 stablelm starcoder2 vaultgemma youtu
+"""
+CHECKED_TYPES = frozenset(_CHECKED.split())
+"""Those whose parameter count has been compared with transformers' or with a published one."""
+
 DEFAULTS: dict[str, dict[str, Any]] = {
     "bloom": {**_TIED, **_UNGATED},
     "cohere": _TIED,

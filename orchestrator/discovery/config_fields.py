@@ -27,6 +27,13 @@ class Fields:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
         return Fields({**defaults, **self.values}, self._source, self._prefix)
 
+    def overlaid(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **values}, self._source, self._prefix)
+
+    def entry(self, name: str, index: int, values: Mapping[str, Any]) -> "Fields":
+        """The object at `index` of the list `name`."""
+        return Fields(values, self._source, f"{self._prefix}{name}.{index}.")
+
     def size(self, *names: str, default: int | None = None, most: int = MAX_SIZE) -> int:
         """A whole number of 1 or more, required unless there is a default."""
         if self.has(*names):
@@ -38,6 +45,12 @@ class Fields:
     def count(self, *names: str, most: int = MAX_SIZE) -> int:
         """A whole number, and 0 if it is not set."""
         return self._whole(names, 0, most) if self.has(*names) else 0
+
+    def factor(self, name: str) -> float:
+        value = self.values.get(name)
+        if not isinstance(value, int | float) or not 0 < value <= MAX_SIZE:
+            raise self.error(name, f"must be a positive number, not {_shown(value)}")
+        return value
 
     def flag(self, *names: str, default: bool = False) -> bool:
         return bool(self._typed(names, (bool, int), "true or false", default))

@@ -15,7 +15,14 @@ from orchestrator.spec.model import (
 )
 
 HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model", "n_embed")
-_QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
+QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_KV_HEADS = (
+    "num_key_value_heads",
+    "num_kv_heads",
+    "n_head_kv",
+    "multi_query_group_num",
+    "num_attention_groups",
+)
 _STATE_DTYPE = ("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
 
 _KINDS = {
@@ -48,6 +55,8 @@ def layer_kinds(config: Fields, layers: int) -> list[str]:
         return [_KINDS[name] for name in named[:layers]]
     if 0 in config.items("attn_type_list", of=int):
         raise config.error("attn_type_list", "has lightning attention, which is not supported")
+    if sliding := config.per_layer("hybrid_layer_pattern", of=int, layers=layers):
+        return ["sliding" if slides else "full" for slides in sliding[:layers]]
     if linear := config.section("linear_attn_config").items("kda_layers", of=int):
         return ["recurrent" if index + 1 in linear else "full" for index in range(layers)]
     if interval := config.count("full_attention_interval"):
@@ -62,7 +71,7 @@ def layer_kinds(config: Fields, layers: int) -> list[str]:
 
 
 def mixer(config: Fields, kind: str, index: int, max_positions: int) -> Mixer | None:
-    if kind in ("mlp", "moe"):
+    if kind in ("mlp", "moe") or config.flag("no_mixer"):
         return None
     if kind == "recurrent":
         return _recurrence(config)
@@ -76,7 +85,7 @@ def attention(config: Fields, index: int, slides_within: int | None = None) -> A
         return _latent(config, index)
     full = _grouped(config)
     if slides_within is None:
-        return _with_global_heads(config, full)
+        return full
     window = config.size("attention_chunk_size", "sliding_window", most=1 << 40)
     return replace(full, window=window if window < slides_within else None)
 
@@ -94,36 +103,29 @@ def _slides(config: Fields, index: int) -> bool:
 
 
 def _grouped(config: Fields) -> GroupedAttention:
-    queries = config.size(*_QUERY_HEADS, most=MAX_HEADS)
-    names = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
-    kv_heads = config.size(*names, default=queries, most=queries)
+    queries = config.size(*QUERY_HEADS, most=MAX_HEADS)
+    kv_heads = config.size(*_KV_HEADS, default=queries, most=queries)
     if config.flag("multi_query") and not config.flag("new_decoder_architecture"):
         kv_heads = 1
     if queries % kv_heads:
-        raise config.error(names[0], f"must divide the {queries} query heads, but is {kv_heads}")
+        problem = f"must divide the {queries} query heads, but is {kv_heads}"
+        raise config.error(_KV_HEADS[0], problem)
     usual = max(1, config.size(*HIDDEN_SIZE) // queries)
+    key_dim = config.size("head_dim", "attention_head_dim", "kv_channels", default=usual, most=4096)
     return GroupedAttention(
         queries,
         kv_heads,
-        config.size("head_dim", "attention_head_dim", "kv_channels", default=usual, most=4096),
+        # Keys and values of unequal widths take the weights and the cache of their mean.
+        (key_dim + config.size("v_head_dim", default=key_dim, most=4096)) // 2,
         output_gate=config.flag("attn_output_gate"),
         sinks=config.flag("attention_sinks"),
     )
 
 
-def _with_global_heads(config: Fields, sliding: GroupedAttention) -> GroupedAttention:
-    """Gemma 4 gives its full layers fewer, wider KV heads than its sliding ones."""
-    kv_heads = config.size("num_global_key_value_heads", default=sliding.kv_heads)
-    if sliding.query_heads % kv_heads:
-        raise config.error("num_global_key_value_heads", "must divide the query heads")
-    head_dim = config.size("global_head_dim", default=sliding.head_dim)
-    return replace(sliding, kv_heads=kv_heads, head_dim=head_dim)
-
-
 def _latent(config: Fields, index: int) -> LatentAttention:
     top_k = config.count("index_topk") or None
     return LatentAttention(
-        query_heads=config.size(*_QUERY_HEADS, most=MAX_HEADS),
+        query_heads=config.size(*QUERY_HEADS, most=MAX_HEADS),
         q_lora_rank=config.count("q_lora_rank") or None,
         kv_lora_rank=config.size("kv_lora_rank"),
         nope_dim=config.size("qk_nope_head_dim"),
@@ -158,7 +160,7 @@ def _compressed(config: Fields, index: int) -> LatentAttention:
     rope_dim = config.size("qk_rope_head_dim", default=width // 8, most=width - 1)
     selects = ratio == 4  # Coarser summaries are few enough to read in full.
     return LatentAttention(
-        query_heads=config.size(*_QUERY_HEADS, most=MAX_HEADS),
+        query_heads=config.size(*QUERY_HEADS, most=MAX_HEADS),
         q_lora_rank=config.size("q_lora_rank"),
         kv_lora_rank=width - rope_dim,
         nope_dim=width - rope_dim,
@@ -186,18 +188,23 @@ def _compression_ratio(config: Fields, index: int) -> int:
 def _recurrence(config: Fields) -> GatedDeltaNet | Mamba2:
     state_dtype = config.dtype(*_STATE_DTYPE)
     if config.has("linear_num_value_heads"):
+        key_heads = config.size("linear_num_key_heads", most=MAX_HEADS)
+        value_heads = config.size("linear_num_value_heads", most=MAX_HEADS)
+        if value_heads % key_heads:
+            raise config.error("linear_num_key_heads", f"must divide the {value_heads} value heads")
         return GatedDeltaNet(
-            config.size("linear_num_key_heads", most=MAX_HEADS),
-            config.size("linear_num_value_heads", most=MAX_HEADS),
+            key_heads,
+            value_heads,
             config.size("linear_key_head_dim"),
             config.size("linear_value_head_dim"),
             config.size("linear_conv_kernel_dim", default=4),
             state_dtype,
         )
-    if config.has("linear_attn_config"):
-        kda = config.section("linear_attn_config")
-        heads, width = kda.size("num_heads", most=MAX_HEADS), kda.size("head_dim")
-        conv_width = kda.size("short_conv_kernel_size")
+    if config.has("linear_attn_config", "linear_num_heads"):
+        kda = config.section("linear_attn_config") if config.has("linear_attn_config") else config
+        heads = kda.size("linear_num_heads", "num_heads", most=MAX_HEADS)
+        width = kda.size("linear_head_dim", "head_dim")
+        conv_width = kda.size("short_conv_kernel_size", "linear_conv_kernel_dim")
         return GatedDeltaNet(heads, heads, width, width, conv_width, state_dtype)
     if not config.has("ssm_state_size", "mamba_d_state"):
         raise config.error("layer_types", "has recurrent layers other than GDN, KDA and Mamba")
@@ -205,7 +212,8 @@ def _recurrence(config: Fields) -> GatedDeltaNet | Mamba2:
     conv_width = config.size("conv_kernel", "mamba_d_conv")
     inner = config.size("mamba_expand", "expand", default=2) * config.size(*HIDDEN_SIZE)
     # Mamba 1 has no heads; its channels split and are stored like heads of 64.
-    heads = config.size("mamba_num_heads", "mamba_n_heads", default=max(1, inner // 64))
+    usual = min(max(1, inner // 64), MAX_HEADS)
+    heads = config.size("mamba_num_heads", "mamba_n_heads", default=usual, most=MAX_HEADS)
     head_dim = config.size("mamba_head_dim", "mamba_d_head", default=max(1, inner // heads))
     groups = config.size("n_groups", "mamba_n_groups", default=1)
     return Mamba2(heads, head_dim, groups, state_dim, conv_width, state_dtype)

@@ -17,6 +17,7 @@ _NVFP4_GROUP = 16
 
 # One matrix of each part, under the names that checkpoints give it.
 _ATTENTION = ("self_attn.o_proj", "mixer.o_proj")
+_ATTENTION_INPUTS = ("self_attn.q_proj", "self_attn.q_b_proj")
 _RECURRENCE = ("linear_attn.out_proj", "mixer.out_proj", "mamba.out_proj", "self_attn.o_proj")
 _FEED_FORWARD: dict[Part, tuple[str, ...]] = {
     "mlp": ("mlp.down_proj", "feed_forward.down_proj", "mixer.down_proj"),
@@ -27,6 +28,11 @@ _FEED_FORWARD: dict[Part, tuple[str, ...]] = {
         "mixer.shared_experts.down_proj",
     ),
     "experts": ("mlp.experts.0.down_proj",),
+}
+# Where a dense MLP stands beside the experts, as in Gemma 4, it keeps the name `mlp`.
+_BESIDE_MLP: dict[Part, tuple[str, ...]] = {
+    "shared": ("mlp.down_proj",),
+    "experts": ("experts.0.down_proj",),
 }
 _LAYER_PREFIXES = ("model", "model.language_model", "language_model.model", "backbone")
 _LAYER_NUMBER = re.compile(r"layers\.([0-9]+)(\.|$)")
@@ -47,18 +53,22 @@ def quantization(section: Fields, config: Fields) -> Quantization | None:
 
 
 def mark_unquantized(
-    layers: Sequence[Layer], section: Fields, found: Quantization
+    layers: Sequence[Layer], section: Fields, config: Fields, found: Quantization
 ) -> tuple[Layer, ...]:
+    is_beside_mlp = config.flag("enable_moe_block")
     general, numbered = _exclusions(section)
     marked = []
     for index, layer in enumerate(layers):
         patterns = general + numbered.get(index, [])
-        kept = tuple(
+        kept: tuple[Part, ...] = tuple(
             part
-            for part, names in _parts(layer).items()
+            for part, names in _parts(layer, is_beside_mlp).items()
             # OpenAI's MXFP4 format has no way to store anything but routed experts.
             if (found.method == "mxfp4" and part != "experts") or _excluded(patterns, index, names)
         )
+        is_in_doubt = isinstance(layer.mixer, Attention) and "mixer" not in kept
+        if is_in_doubt and _excluded(patterns, index, _ATTENTION_INPUTS):
+            kept = ("mixer_inputs", *kept)
         marked.append(replace(layer, unquantized=kept))
     return tuple(marked)
 
@@ -134,12 +144,13 @@ def _group(section: Fields) -> int | None:
     return None if whole_rows else section.count("group_size", "q_group_size") or None
 
 
-def _parts(layer: Layer) -> dict[Part, tuple[str, ...]]:
+def _parts(layer: Layer, is_beside_mlp: bool) -> dict[Part, tuple[str, ...]]:
     parts: dict[Part, tuple[str, ...]] = {}
     if layer.mixer:
         parts["mixer"] = _ATTENTION if isinstance(layer.mixer, Attention) else _RECURRENCE
     if isinstance(layer.feed_forward, Experts):
-        parts |= {"shared": _FEED_FORWARD["shared"], "experts": _FEED_FORWARD["experts"]}
+        names = _BESIDE_MLP if is_beside_mlp else _FEED_FORWARD
+        parts |= {"shared": names["shared"], "experts": names["experts"]}
     elif layer.feed_forward:
         parts["mlp"] = _FEED_FORWARD["mlp"]
     return parts

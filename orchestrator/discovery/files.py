@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.spec.errors import BadInputError
-from orchestrator.spec.units import MIB
+from orchestrator.spec.units import show_bytes
 
 MAX_NESTING = 32
 
@@ -33,7 +33,7 @@ def read_text(path: Path, what: str, max_bytes: int) -> str:
         raise BadInputError(f"Cannot read {what} {path}: {cause}.") from None
     if len(raw) > max_bytes:
         raise BadInputError(
-            f"Cannot read {what} {path}: it is over the limit of {max_bytes // MIB} MiB. "
+            f"Cannot read {what} {path}: it is over the limit of {show_bytes(max_bytes)}. "
             "Check that this is the right file."
         )
     encoding = next((name for mark, name in _ENCODINGS if raw.startswith(mark)), "utf-8-sig")

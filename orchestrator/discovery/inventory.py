@@ -14,10 +14,11 @@ from orchestrator.discovery.validation import validated
 from orchestrator.spec.devices import MAX_DEVICES, DeviceKind, DevicePool, DeviceType
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.spelling import suggestion
-from orchestrator.spec.units import MIB, parse_bytes
+from orchestrator.spec.units import KIB, MIB, parse_bytes
 
-MAX_BYTES = MIB
+MAX_BYTES = 64 * KIB
 MAX_POOLS = 16
+MAX_ALIASES = 32  # Merged aliases multiply, so a few hundred bytes could fill the memory.
 
 _Count = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 _Rate = Annotated[float, Field(ge=1e-3, le=1e6)]
@@ -51,6 +52,20 @@ class _Entry(BaseModel):
     fp4_tflops: _Rate | None = None
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which is how a list entry reads when its dash is forgotten."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"{key.value[:40]} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
 def read_inventory(path: Path) -> list[DevicePool]:
     source = f"the inventory {path}"
     content = parse_yaml(files.read_text(path, "the inventory", MAX_BYTES), source)
@@ -76,13 +91,16 @@ def parse_yaml(text: str, source: str) -> Any:
     if text.lstrip().startswith(('{"', "{\n", "{\r", "[")) and '":' in text:
         return files.parse_json(text, source)  # YAML would refuse JSON that is indented with tabs.
     try:
-        depth = 0
+        depth = aliases = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > files.MAX_NESTING:
                 raise files.too_deep(source)
-        return yaml.safe_load(text)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if aliases > MAX_ALIASES:
+                raise BadInputError(f"Cannot read {source}: it has over {MAX_ALIASES} aliases.")
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = f"{getattr(error, 'problem', '')}: line {mark.line + 1}" if mark else error

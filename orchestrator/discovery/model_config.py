@@ -5,14 +5,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from orchestrator.discovery import config_feed_forward, config_mixers
-from orchestrator.discovery.config_defaults import DEFAULTS
+from orchestrator.discovery.config_defaults import CHECKED_TYPES, DEFAULTS
 from orchestrator.discovery.config_fields import MAX_LAYERS, Fields
+from orchestrator.discovery.config_layers import layer_fields
 from orchestrator.discovery.config_quantization import mark_unquantized, quantization
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.model import Layer, ModelShape, Quantization
 
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_POSITIONS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+_POSITIONS = (
+    "max_position_embeddings",
+    "n_positions",
+    "model_max_length",
+    "seq_length",
+    "seq_len",
+    "max_seq_len",
+    "max_seq_length",
+    "max_sequence_length",
+)
 _ASSUMED_POSITIONS = 2048  # What vLLM falls back on.
 _MAX_POSITIONS = 1 << 30
 _GENERATES = re.compile(r"CausalLM|ConditionalGeneration|LMHeadModel|ChatModel|ChatGLM")
@@ -20,21 +30,21 @@ _GENERATES = re.compile(r"CausalLM|ConditionalGeneration|LMHeadModel|ChatModel|C
 # Fields that change a model's memory in ways that a shape cannot express.
 _REFUSED = {
     "is_encoder_decoder": "an encoder-decoder model",
-    "block_configs": "layers that each have their own shape",
     "cross_attention_layers": "cross-attention layers",
     "ssm_in_multiplier": "attention and Mamba side by side in a layer",
     "num_mem_blocks": "attention blocks shared between layers",
+    "zero_expert_num": "zero-computation experts",
+    **dict.fromkeys(
+        ("n_recurrent_loops", "total_ut_steps", "H_cycles", "loop_num"),
+        "layers that run several times",
+    ),
 }
 _UNCOUNTED = {
     "num_kv_shared_layers": "layers that share a KV cache are counted as having their own",
     "hidden_size_per_layer_input": "per-layer embeddings are not counted",
     "audio_config": "the audio encoder is not counted",
-    "enable_moe_block": "the dense MLP beside the experts is not counted",
-    "zero_expert_num": "zero-computation experts are not modelled",
     "attention_k_eq_v": "keys and values are counted apart, although they share a projection",
-    "swa_num_key_value_heads": "sliding layers are counted with the full layers' heads",
-    "hybrid_layer_pattern": "its pattern of sliding layers is not read",
-    "sparse_attention_config": "its sparse attention is counted as full attention",
+    "sparse_attention_config": "it is counted as full attention, without its indexer's cache",
 }
 
 
@@ -48,13 +58,14 @@ def shape_from_config(
     for field, what in _REFUSED.items():
         if text.values.get(field) or outer.values.get(field):
             raise text.error(field, f"describes {what}, which the planner does not support")
-    count = text.size(*_LAYERS, most=MAX_LAYERS)
+    listed = min(len(text.items("layers_block_type", of=str)), MAX_LAYERS)
+    count = text.size(*_LAYERS, default=listed or None, most=MAX_LAYERS)
     positions = _max_positions(text)
     layers = _layers(text, count, positions)
     section = _quantization_section(name, outer, text, quant_file)
     quantized = quantization(section, text)
     if quantized:
-        layers = mark_unquantized(layers, section, quantized)
+        layers = mark_unquantized(layers, section, text, quantized)
     hidden_size = text.size(*config_mixers.HIDDEN_SIZE)
     tied = text.flag("tie_word_embeddings", default=outer.flag("tie_word_embeddings"))
     encoder = _encoder_parameters(outer.section("vision_config"), hidden_size)
@@ -99,16 +110,14 @@ def _architecture(name: str, outer: Fields, text: Fields) -> str:
 
 def _max_positions(text: Fields) -> int:
     """As vLLM derives it, so that it accepts any `--max-model-len` up to this."""
-    names = (*_POSITIONS, "max_sequence_length", "max_seq_length")
-    given = [text.size(name, most=_MAX_POSITIONS) for name in names if text.has(name)]
-    positions = min(given, default=_ASSUMED_POSITIONS)
+    given = [text.size(name, most=_MAX_POSITIONS) for name in _POSITIONS if text.has(name)]
+    positions = text.count("model_max_length", most=_MAX_POSITIONS)
+    positions = positions or min(given, default=_ASSUMED_POSITIONS)
     rope = text.section("rope_scaling", "rope_parameters")
-    kind, factor = rope.text("rope_type", "type"), rope.values.get("factor")
-    if not isinstance(factor, int | float) or "gemma3" in text.text("model_type"):
+    if not rope.has("factor") or "gemma3" in text.text("model_type"):
         return positions
-    if not 0 < factor <= 1 << 20:
-        raise rope.error("factor", f"must be a positive number, not {factor}")
-    return max(1, int(positions * factor)) if kind in ("linear", "dynamic") else positions
+    stretched = min(max(1, int(positions * rope.factor("factor"))), _MAX_POSITIONS)
+    return stretched if rope.text("rope_type", "type") in ("linear", "dynamic") else positions
 
 
 def _layers(text: Fields, count: int, positions: int) -> tuple[Layer, ...]:
@@ -117,13 +126,14 @@ def _layers(text: Fields, count: int, positions: int) -> tuple[Layer, ...]:
     one_part_each = bool({"mlp", "moe"} & set(kinds))
     layers = []
     for index, kind in enumerate(kinds):
-        mixer = config_mixers.mixer(text, kind, index, positions)
+        own = layer_fields(text, index, kind, count)
+        mixer = config_mixers.mixer(own, kind, index, positions)
         if not one_part_each:
-            layers.append(Layer(mixer, config_feed_forward.feed_forward(text, index, count)))
+            layers.append(Layer(mixer, config_feed_forward.feed_forward(own, index, count)))
         elif kind == "moe":
-            layers.append(Layer(None, config_feed_forward.experts(text)))
+            layers.append(Layer(None, config_feed_forward.experts(own)))
         else:
-            layers.append(Layer(mixer, None if mixer else config_feed_forward.dense_mlp(text)))
+            layers.append(Layer(mixer, None if mixer else config_feed_forward.dense_mlp(own)))
     drafts = text.count(
         "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", most=16
     )
@@ -160,16 +170,22 @@ def _encoder_parameters(vision: Fields, hidden_size: int) -> int:
 def _warnings(
     outer: Fields, text: Fields, quantized: Quantization | None, encoder: int
 ) -> Iterator[str]:
+    if (model_type := text.text("model_type") or outer.text("model_type")) not in CHECKED_TYPES:
+        yield (
+            f"The model type {model_type[:60]!r} is new to the planner, which has sized it from "
+            "the usual fields. Compare the weights with the size of the checkpoint."
+        )
     for field, what in _UNCOUNTED.items():
         if text.values.get(field) or outer.values.get(field):
             yield f"The config sets {field}: {what}."
-    if not text.has(*_POSITIONS, "max_sequence_length", "max_seq_length"):
+    if not text.has(*_POSITIONS):
         yield f"The config gives no context length, so {_ASSUMED_POSITIONS} tokens are assumed."
     if outer.has("vision_config") and not encoder:
         yield "The vision encoder's size cannot be read from the config, and is not counted."
     if quantized and quantized.experts_dtype and not text.has("expert_dtype"):
+        bulk = "routed experts" if text.has(*config_feed_forward.EXPERT_COUNT) else "MLPs"
         yield (
-            f"The checkpoint mixes precisions: routed experts are counted as "
+            f"The checkpoint mixes precisions: {bulk} are counted as "
             f"{quantized.experts_dtype} and the other matrices as {quantized.dtype}."
         )
     if not text.has(*config_feed_forward.EXPERT_COUNT):

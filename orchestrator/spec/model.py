@@ -8,7 +8,8 @@ from typing import Literal
 from orchestrator.spec.dtypes import DType
 
 # The groups of a layer's matrices that a checkpoint quantizes, or leaves alone, together.
-Part = Literal["mixer", "mlp", "shared", "experts"]
+# `mixer_inputs` is all of an attention layer but its output projection.
+Part = Literal["mixer", "mixer_inputs", "mlp", "shared", "experts"]
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,8 @@ class Quantization:
     """How the checkpoint stores its quantized weights.
 
     One scale covers a square tile of side `block`, or `group` weights of a row, or a whole row.
-    `experts_dtype` is set where routed experts differ, and `kv_dtype` where the checkpoint asks
-    for a quantized cache.
+    `experts_dtype` is set where routed experts, or a dense model's MLPs, differ, and `kv_dtype`
+    where the checkpoint asks for a quantized cache.
     """
 
     method: str

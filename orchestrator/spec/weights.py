@@ -16,6 +16,7 @@ from orchestrator.spec.model import (
     Mixer,
     ModelShape,
     Part,
+    Quantization,
 )
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
@@ -73,14 +74,21 @@ def part_dtype(model: ModelShape, layer: Layer, part: Part, settings: Settings) 
     Where `weights_dtype` is not the checkpoint's, this follows published checkpoints of that
     type: 4-bit MoE models keep their attention in 16 bits.
     """
-    stored, wanted = model.quantization, settings.weights_dtype
-    if stored and stored.dtype == wanted:
+    wanted = settings.weights_dtype
+    if stored := stored_format(model, settings):
         if part in layer.unquantized:
             return plain_dtype(settings)
-        return (stored.experts_dtype or wanted) if part == "experts" else wanted
+        is_bulk = part == ("experts" if model.experts else "mlp")
+        return (stored.experts_dtype or wanted) if is_bulk else wanted
     if BITS[wanted] == 4 and model.experts and part == "mixer":
         return plain_dtype(settings)
     return wanted
+
+
+def stored_format(model: ModelShape, settings: Settings) -> Quantization | None:
+    """The checkpoint's quantization, unless the plan is for weights of another type."""
+    stored = model.quantization
+    return stored if stored and stored.dtype == settings.weights_dtype else None
 
 
 def plain_dtype(settings: Settings) -> DType:
@@ -95,8 +103,11 @@ def layer_bytes(model: ModelShape, layer: Layer, shard: Shard, settings: Setting
         return count and int(count * _bits(model, part_dtype(model, layer, part, settings)) / 8)
 
     counts = layer_parameters(model, layer, shard)
+    inputs = 0
+    if "mixer_inputs" in layer.unquantized and stored_format(model, settings):
+        inputs = counts.mixer - _output_parameters(layer.mixer, model.hidden_size, shard)
     return LayerWeights(
-        stored(counts.mixer, "mixer"),
+        stored(counts.mixer - inputs, "mixer") + stored(inputs, "mixer_inputs"),
         stored(counts.mlp, "mlp"),
         stored(counts.shared, "shared"),
         stored(counts.experts, "experts"),
@@ -163,6 +174,14 @@ def _mixer_parameters(mixer: Mixer, hidden: int, shard: Shard) -> int:
             inner = heads * mixer.head_dim
             selectors = 2 * max(1, len(shard.gdn_heads(mixer.groups))) * mixer.state_dim
             return hidden * (3 * inner + selectors + heads) + (inner + selectors) * mixer.conv_width
+
+
+def _output_parameters(mixer: Mixer | None, hidden: int, shard: Shard) -> int:
+    if isinstance(mixer, GroupedAttention):
+        return hidden * mixer.head_dim * len(shard.query_heads(mixer.query_heads, mixer.kv_heads))
+    if isinstance(mixer, LatentAttention) and not mixer.compression:
+        return hidden * mixer.value_dim * len(shard.query_heads(mixer.query_heads, 1))
+    return 0
 
 
 def _latent_parameters(mixer: LatentAttention, hidden: int, shard: Shard) -> int:
