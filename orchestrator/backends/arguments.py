@@ -18,7 +18,8 @@ def check_arguments(arguments: Sequence[str], owned: Mapping[str, str]) -> None:
     """`owned` maps each flag that is refused to the reason."""
     if arguments and not arguments[0].startswith("-"):
         raise BadInputError(
-            f"The engine arguments must start with a flag, not with {arguments[0][:60]!r}."
+            f"Unexpected {arguments[0][:60]!r} after the model. Put an option's name before it, "
+            "like --devices; arguments for the engine follow `--` and start with a flag."
         )
     for argument in arguments:
         if argument == "--" or "\0" in argument:

@@ -13,9 +13,9 @@ from orchestrator.spec.plan import Job, Process
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
 
-Version = tuple[int, int]
+Version = tuple[int, ...]
 
-_VERSION = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})[0-9a-z.+_-]{0,80}", re.IGNORECASE)
+_VERSION = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?[0-9a-z.+_-]{0,80}", re.I)
 
 
 class Backend(ABC):
@@ -29,6 +29,8 @@ class Backend(ABC):
     default_version: ClassVar[str]
     known_versions: ClassVar[tuple[Version, Version] | None] = None
     """The oldest and newest release whose source the rules were read from."""
+    splits_experts_partly: ClassVar[bool] = False
+    """Whether `ep` may lie between 1 and all of a stage's ranks."""
 
     def __init__(self, job: Job) -> None:
         self.model, self.engine, self.devices = job.model, job.engine, job.devices
@@ -40,6 +42,7 @@ class Backend(ABC):
                 f"Write it like {self.default_version}."
             )
         self.version: Version = int(match[1]), int(match[2])
+        self._release: Version = (*self.version, int(match[3] or 0))
 
     @abstractmethod
     def check(self, settings: Settings) -> None:
@@ -59,7 +62,8 @@ class Backend(ABC):
 
     def default_dtypes(self, dtype: DType | None) -> tuple[DType, DType]:
         """The types of activations and of weights, given the pinned type of activations."""
-        dtype = dtype or ("bf16" if self.model.dtype == "float32" else self.model.dtype)
+        usual: DType = "bf16" if self.model.dtype == "float32" else self.model.dtype
+        dtype = dtype or (usual if self.device.has_bf16 else "fp16")
         return dtype, self.model.quantization.dtype if self.model.quantization else dtype
 
     def needs_fp8_kv(self, layout: Layout) -> str | None:
@@ -76,8 +80,9 @@ class Backend(ABC):
     def warnings(self, layout: Layout, settings: Settings) -> Iterator[str]:
         if self.known_versions:
             oldest, newest = self.known_versions
-            if not oldest <= self.version <= newest:
-                nearest = ".".join(map(str, oldest if self.version < oldest else newest))
+            release = self._release[: len(oldest)]
+            if not oldest <= release <= newest:
+                nearest = ".".join(map(str, oldest if release < oldest else newest))
                 yield (
                     f"The rules and flags of {self.title} {self.engine.version} are assumed to "
                     f"be those of {nearest}, the nearest release that the planner knows."

@@ -15,6 +15,7 @@ from orchestrator.spec.model import (
 )
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.units import counted
+from orchestrator.spec.weights import stored_format
 
 MARLIN_INPUT_TILE = 128
 
@@ -101,7 +102,7 @@ def matrix_rules(model: ModelShape, layout: Layout, settings: Settings) -> Itera
             if stored and tp > 1 and name not in layer.unquantized and width // tp % tile:
                 yield (
                     f"tp={tp} cuts the {label} width of {width} into slices of {width // tp}, and "
-                    f"{stored.method} {stored.dtype} weights need a multiple of {tile}"
+                    f"the checkpoint's {stored.dtype} weights need a multiple of {tile}"
                 )
 
 
@@ -126,12 +127,6 @@ def expert_alignment_rules(model: ModelShape, layout: Layout, settings: Settings
 
 def expert_slices(layout: Layout) -> int:
     return layout.tp * layout.dp // layout.ep
-
-
-def stored_format(model: ModelShape, settings: Settings) -> Quantization | None:
-    """The checkpoint's quantization, unless the plan is for weights of another type."""
-    stored = model.quantization
-    return stored if stored and stored.dtype == settings.weights_dtype else None
 
 
 def scale_tile(stored: Quantization | None) -> int:

@@ -31,6 +31,8 @@ class External(Backend):
 
     def check(self, settings: Settings) -> None:
         check_arguments(self.arguments, self.owned_flags(settings))
+        if settings.dtype == "bf16" and not self.device.has_bf16:
+            raise BadInputError(f"{self.device.name} GPUs have no bf16. Use --dtype fp16.")
         if settings.kv_dtype not in (settings.dtype, "fp8"):
             raise BadInputError(
                 f"With {settings.dtype} activations, {self.title} takes --kv-dtype "
@@ -65,7 +67,7 @@ class External(Backend):
         if self.model.remote_code and "--trust-remote-code" not in self.arguments:
             yield (
                 f"The model ships its own code. If {self.title} asks for it and you trust the "
-                "source, add `-- --trust-remote-code`."
+                "source, pass it --trust-remote-code after `--`."
             )
 
     def quantizes(self, settings: Settings) -> bool:

@@ -18,6 +18,7 @@ from orchestrator.spec.weights import layer_bytes, stage_layers
 _CONTEXT_BYTES = GIB // 4
 _COLLECTIVES_BYTES = int(1.9 * GIB)
 _SAMPLER_BYTES_PER_LOGIT = 14
+_ENCODER_PEAK_BYTES = 3 * GIB // 2  # Assumed: a vision encoder at work on its largest images.
 _GRAPH_BYTES_PER_LAYER = 27 * MIB
 _INDEXER_LOGITS_BYTES = 512 * MIB
 _MLA_CONTEXT_TILE_TOKENS = 64 * 1024
@@ -46,6 +47,7 @@ def activation_bytes(model: ModelShape, layout: Layout, settings: Settings) -> i
         routed = min(rows * layout.dp, max(rows, 16384)) * experts.active
         held += routed * (max(2 * width, size) + max(width, size)) * number
     peaks = [sampled * model.vocab_size * _SAMPLER_BYTES_PER_LOGIT]
+    peaks += [_ENCODER_PEAK_BYTES] if model.encoder_parameters else []
     for layer, _ in model.layer_counts:
         if isinstance(layer.feed_forward, DenseMlp):
             peaks.append(3 * rows * layer.feed_forward.width // layout.tp * number)

@@ -19,6 +19,7 @@ _PROCESS_BYTES = 256 * MIB  # An idle rank: Python, torch and Ray's worker.
 class InHouse(Backend):
     title = "the built-in engine"
     default_version = VERSION
+    splits_experts_partly = True
 
     def check(self, settings: Settings) -> None:
         refusal = builtin.model_refusal(self.model) or builtin.settings_refusal(

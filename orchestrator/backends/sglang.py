@@ -40,7 +40,8 @@ _OWNED = {
 class SgLang(External):
     title = "SGLang"
     default_version = "0.5.23"
-    known_versions = (0, 5), (0, 5)
+    known_versions = (0, 5, 23), (0, 5, 23)
+    splits_experts_partly = True
 
     def owned_flags(self, settings: Settings) -> Mapping[str, str]:
         speculation = _SPECULATION_FLAGS.split() if settings.speculative_tokens else ()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from orchestrator.backends import arguments, gpu_memory
+from orchestrator.backends import arguments, gpu_memory, vllm_models
 from orchestrator.backends.arguments import flags_meant, option
 from orchestrator.backends.even_splits import all_or_no_ep_rules, grouped_dcp_rules
 from orchestrator.backends.external import TORCH_NAMES, External, Flags, above_one
@@ -11,6 +11,7 @@ from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
+from orchestrator.spec.weights import stored_format
 
 _LAYOUT_FLAGS = """
     --tensor-parallel-size -tp --pipeline-parallel-size -pp --data-parallel-size -dp
@@ -48,7 +49,6 @@ _UNMODELLED_FLAGS = (
     "--hf-overrides",
     "--kv-transfer-config",
 )
-_NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 class Vllm(External):
@@ -63,7 +63,7 @@ class Vllm(External):
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
-        if settings.dtype == "fp16" and self.model.model_type in _NO_FLOAT16:
+        if settings.dtype == "fp16" and self.model.model_type in vllm_models.NO_FLOAT16:
             raise BadInputError(f"vLLM refuses fp16 for {self.model.model_type}. Use --dtype bf16.")
         drafts = len(self.model.mtp_layers)
         if settings.speculative_tokens > drafts and settings.speculative_tokens % drafts:
@@ -76,12 +76,14 @@ class Vllm(External):
         yield from super().broken_rules(layout, settings)
         yield from grouped_dcp_rules(self.model, layout)
         yield from all_or_no_ep_rules(layout, self.title)
+        yield from vllm_models.model_rules(self.model, layout, self.version)
 
     def token_bytes(self, shard: Shard, settings: Settings) -> int:
         return gpu_memory.padded_token_bytes(self.model, shard, settings)
 
     def warnings(self, layout: Layout, settings: Settings) -> Iterator[str]:
         yield from super().warnings(layout, settings)
+        yield from vllm_models.model_warnings(self.model, self.version)
         for argument in self.arguments:
             if flag := next(flags_meant(argument, _UNMODELLED_FLAGS), None):
                 yield f"The plan's rules, memory and latency do not take {flag} into account."
@@ -97,6 +99,7 @@ class Vllm(External):
             "--enable-expert-parallel": layout.ep > 1,
             "--dtype": TORCH_NAMES[settings.dtype],
             "--quantization": self.quantizes(settings) and "fp8",
+            "--allow-deprecated-quantization": self._is_deprecated_format(settings),
             "--kv-cache-dtype": self._kv_cache_dtype(settings),
             "--max-model-len": settings.max_model_len,
             "--max-num-seqs": settings.max_num_seqs,
@@ -111,6 +114,10 @@ class Vllm(External):
     def environment(self, layout: Layout) -> dict[str, str]:
         sizes = self.stage_sizes(layout)
         return {"VLLM_PP_LAYER_PARTITION": sizes} if sizes else {}
+
+    def _is_deprecated_format(self, settings: Settings) -> bool:
+        stored = stored_format(self.model, settings)
+        return stored is not None and stored.method == "fbgemm_fp8" and self.version >= (0, 32)
 
     def _long_prefill_tokens(self, settings: Settings) -> int | None:
         """Leaves a quarter of each step for short prompts to pass a long one.

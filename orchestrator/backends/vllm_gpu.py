@@ -33,12 +33,16 @@ class VllmGpu(Vllm):
     def check(self, settings: Settings) -> None:
         super().check(settings)
         major = self.device.cuda_major
-        if major and major < 8 and settings.dtype == "bf16":
-            raise BadInputError(f"{self.device.name} GPUs have no bf16. Use --dtype fp16.")
         if major and major < HOPPER and self.is_sparse:
             raise BadInputError(
                 f"vLLM has no sparse MLA kernels for {self.device.name} GPUs. "
                 "Use Hopper or Blackwell GPUs."
+            )
+        is_before_ada = major and major < HOPPER and self.device.generation != "sm89"
+        if is_before_ada and self.latent and settings.kv_dtype == "fp8":
+            raise BadInputError(
+                f"vLLM's MLA kernel for {self.device.name} GPUs cannot read an FP8 cache. "
+                f"Use --kv-dtype {settings.dtype}."
             )
 
     def block_size(self) -> int:

@@ -12,12 +12,12 @@ from orchestrator.backends.vllm import Vllm, compact_json
 from orchestrator.spec import caches
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.layout import Layout
-from orchestrator.spec.model import GroupedAttention
+from orchestrator.spec.model import GroupedAttention, Quantization
 from orchestrator.spec.plan import Job, Process
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
 from orchestrator.spec.units import GIB, counted
-from orchestrator.spec.weights import stage_layers
+from orchestrator.spec.weights import stage_layers, stored_format
 
 _ADDITIONAL_CONFIG = "--additional-config"
 _PROGRAMS_BYTES = GIB  # Assumed: XLA's compiled programs and their scratch space.
@@ -60,6 +60,12 @@ class VllmTpu(Vllm):
         super().check(settings)
         if settings.kv_cache_bytes:
             raise BadInputError("vLLM on TPU ignores --kv-cache-bytes. Use --memory-utilization.")
+        stored = None if self._is_maxtext else stored_format(self.model, settings)
+        if stored and not _reads(stored):
+            raise BadInputError(
+                f"vLLM on TPU does not read {stored.method} {stored.dtype} checkpoints. "
+                "Use one in FP8, AWQ, MXFP4, NVFP4 or compressed-tensors."
+            )
         if self._is_maxtext and not self._maxtext_config()["model_name"]:
             raise BadInputError(
                 f"MaxText's name for {self.model.name} is not known. Give it after `--` as "
@@ -165,6 +171,12 @@ class VllmTpu(Vllm):
             **self._own_config.get("maxtext_config", {}),
             "load_parameters_path": self.engine.maxtext_checkpoint,
         }
+
+
+def _reads(stored: Quantization) -> bool:
+    if stored.method == "modelopt":
+        return stored.dtype == "fp4"
+    return stored.method in ("fp8", "awq", "mxfp4", "compressed-tensors")
 
 
 def _take_additional_config(arguments: tuple[str, ...]) -> tuple[tuple[str, ...], dict[str, Any]]:

@@ -12,7 +12,7 @@ from orchestrator.spec.units import GIB, counted, show_count
 from orchestrator.spec.weights import parameters
 
 WIDTH = 100
-_CANDIDATES_SHOWN, _REJECTIONS_SHOWN = 6, 3
+_CANDIDATES_SHOWN, _REJECTIONS_SHOWN = 5, 3
 _HEADINGS = (
     ("Layout", "Weights", "KV", "KV", "KV", "Max", "TTFT", "TPOT", "Output"),
     ("", "GiB", "GiB", "tokens", "copies", "seqs", "ms", "ms", "tok/s"),
@@ -63,13 +63,14 @@ def _introduction(plan: Plan) -> Iterator[str]:
 
 
 def _shortlist(candidates: tuple[Candidate, ...]) -> list[Candidate]:
-    """The best few, and the best with DCP and without, so that the two can be compared."""
-    shown = list(candidates[:_CANDIDATES_SHOWN])
-    for wanted in (True, False):
-        first = next((c for c in candidates if (c.layout.dcp > 1) == wanted), None)
-        if first and first not in shown:
-            shown.append(first)
-    return shown
+    """The best few, then the best of each way to store KV, so that the ways can be compared."""
+    best_of_way = {
+        (c.layout.dcp > 1, c.layout.dp > 1, c.memory.kv_copies == 1): place
+        for place, c in reversed(list(enumerate(candidates)))
+        if c.layout.pp == 1 and 1 in (c.layout.dcp, c.layout.dp)
+    }
+    places = {*range(min(_CANDIDATES_SHOWN, len(candidates))), *best_of_way.values()}
+    return [candidates[place] for place in sorted(places)]
 
 
 def _table(candidates: list[Candidate]) -> Iterator[str]:

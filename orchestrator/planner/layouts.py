@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Mapping
 from math import dist, log2
 
+from orchestrator.backends import Backend
 from orchestrator.backends.hosts import most_replicas
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.layout import Layout
-from orchestrator.spec.model import ModelShape
 
 # Past these, nothing is gained that more replicas would not give. `--layout` may pin any size.
 MOST_TP, MOST_PP, MOST_RANKS = 64, 16, 128
 MOST_CPU_RANKS = 16
 
 
-def search_space(model: ModelShape, devices: DevicePool, most_ranks: int) -> Iterator[Layout]:
+def search_space(backend: Backend, most_ranks: int) -> Iterator[Layout]:
     """Illegal ones too, so that a plan can say why the layout that someone expected is absent."""
+    model, devices = backend.model, backend.devices
     for ranks in _replica_sizes(devices, most_ranks):
         replicas = most_replicas(devices, ranks)
         for pp in _divisors(ranks, MOST_PP if devices.device.kind != "cpu" else 1):
@@ -23,7 +24,7 @@ def search_space(model: ModelShape, devices: DevicePool, most_ranks: int) -> Ite
                 if tp < stage and not model.experts:
                     continue
                 for dcp in _divisors(tp, tp):
-                    for ep in _expert_ways(model, stage):
+                    for ep in _expert_ways(backend, stage):
                         yield Layout(tp, dcp, stage // tp, ep, pp, replicas)
 
 
@@ -69,8 +70,13 @@ def _replica_sizes(devices: DevicePool, most_ranks: int) -> list[int]:
     return sorted(sizes)
 
 
-def _expert_ways(model: ModelShape, stage: int) -> list[int]:
-    return [1, stage] if model.experts and stage > 1 else [1]
+def _expert_ways(backend: Backend, stage: int) -> list[int]:
+    """Across hosts, slicing experts only adds to the traffic of dealing them out."""
+    if not backend.model.experts:
+        return [1]
+    if backend.splits_experts_partly and stage <= backend.devices.per_host:
+        return _divisors(stage, stage)
+    return sorted({1, stage})
 
 
 def _divisors(number: int, most: int) -> list[int]:

@@ -17,6 +17,7 @@ from orchestrator.planner.remedies import remedies
 from orchestrator.planner.search import described, order, search
 from orchestrator.planner.sizing import broken_rule, measure
 from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.layout import Layout
 from orchestrator.spec.plan import NoLayoutError, Plan, Rejection
 from orchestrator.spec.settings import PartialSettings
 from orchestrator.spec.workload import PartialWorkload, Workload
@@ -107,10 +108,14 @@ def _pool_choice(best: Plan, others: list[Plan]) -> list[str]:
 def _failure(plan: Plan, advice: tuple[str, ...]) -> NoLayoutError:
     """Quotes the largest and plainest layouts, which are the ones that people try first."""
     engine = f"{plan.engine.name} {plan.engine.version}"
-    quoted = sorted(plan.rejected, key=lambda r: (-r.layout.ranks, -r.layout.tp, r.layout.dcp))
-    subject = "The layout does not work" if len(quoted) == 1 else "No layout works"
+    in_order = sorted(plan.rejected, key=lambda r: (-r.layout.ranks, r.layout.dcp, -r.layout.tp))
+    by_reason: dict[str, Layout] = {}
+    for rejection in in_order:
+        by_reason.setdefault(rejection.reason, rejection.layout)
+    quoted = list(by_reason.items())[:_REJECTIONS_QUOTED]
+    subject = "The layout does not work" if len(in_order) == 1 else "No layout works"
     lines = [f"{subject} for {plan.model.name} on {plan.devices} with {engine}."]
-    lines += [f"  {r.layout}: {r.reason}" for r in quoted[:_REJECTIONS_QUOTED]]
-    if len(quoted) > _REJECTIONS_QUOTED:
-        lines.append(f"  ... and {len(quoted) - _REJECTIONS_QUOTED} more, which --json lists.")
+    lines += [f"  {layout}: {reason}" for reason, layout in quoted]
+    if len(in_order) > len(quoted):
+        lines.append(f"  ... and {len(in_order) - len(quoted)} more, which --json lists.")
     return NoLayoutError("\n".join([*lines, *advice]), replace(plan, notes=plan.notes + advice))

@@ -1,10 +1,16 @@
 """Why a candidate is as it is, in numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from orchestrator.backends import Backend
 from orchestrator.planner.assumptions import Problem
-from orchestrator.planner.latency import Deployment, dcp_wins_from, meets_targets
+from orchestrator.planner.latency import (
+    Deployment,
+    calibration_note,
+    dcp_wins_from,
+    meets_targets,
+    rank_key,
+)
 from orchestrator.planner.sizing import deployment_of
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import GroupedAttention, ModelShape
@@ -13,8 +19,9 @@ from orchestrator.spec.split import Shard, kv_copies
 from orchestrator.spec.units import counted, show_bytes
 
 
-def standing(problem: Problem, candidate: Candidate, best: Candidate, of: int) -> str:
-    """Where a candidate stands among `of` that work."""
+def standing(problem: Problem, candidate: Candidate, ranked: Sequence[Candidate]) -> str:
+    """Where a candidate stands among those that work."""
+    best, of = ranked[0], len(ranked)
     predicted, workload = candidate.predicted, problem.workload
     has_targets = workload.ttft_ms or workload.tpot_ms
     figures = (
@@ -32,7 +39,10 @@ def standing(problem: Problem, candidate: Candidate, best: Candidate, of: int) -
     if workload.request_rate and not predicted.overloaded:
         merit = "request latency"
     within = " within the targets" if has_targets else ""
-    return f"Best predicted {merit}{within} of {of} layouts that work: {figures}."
+    own = rank_key(predicted, workload)
+    faster = [other.layout for other in ranked if rank_key(other.predicted, workload) < own]
+    aside = f", leaving aside {faster[0]} and its like for their warnings" if faster else ""
+    return f"Best predicted {merit}{within} of {of} layouts that work{aside}: {figures}."
 
 
 def explain(backend: Backend, candidate: Candidate) -> Iterator[str]:
@@ -51,6 +61,8 @@ def explain(backend: Backend, candidate: Candidate) -> Iterator[str]:
         f"{settings.max_num_seqs} slots, and prefills {settings.max_num_batched_tokens:,} "
         "tokens a step."
     )
+    if note := calibration_note(_deployment(backend, candidate)):
+        yield note
 
 
 def dcp_trade(
@@ -64,9 +76,9 @@ def dcp_trade(
     step = sharded.predicted.decode_step_ms, plain.predicted.decode_step_ms
     gain = sharded.predicted.output_tok_s / plain.predicted.output_tok_s - 1
     yield (
-        f"{dcp} holds {tokens / fewer:.2g}× the tokens of dcp=1 ({tokens:,} against {fewer:,}"
-        f"{unlike}). A decode step takes {step[0]:,.1f} ms against {step[1]:,.1f}, and throughput "
-        f"changes by {gain:+.0%}."
+        f"{dcp} holds {round(tokens / fewer, 1):g}× the tokens of dcp=1 ({tokens:,} against "
+        f"{fewer:,}{unlike}). A decode step takes {step[0]:,.1f} ms against {step[1]:,.1f}, and "
+        f"throughput changes by {gain:+.1%}."
     )
     if not crossover:
         return
@@ -124,4 +136,4 @@ def _other_degrees(model: ModelShape, layout: Layout) -> Iterator[str]:
 
 
 def _times(count: float) -> str:
-    return "once" if count == 1 else f"{count:.3g} times"
+    return {1.0: "once", 2.0: "twice"}.get(count, f"{count:.3g} times")

@@ -19,11 +19,13 @@ _USUAL_HOST = 8
 
 
 def remedies(problem: Problem, pinned: Layout | None) -> Iterator[str]:
-    settings = problem.settings
+    settings, workload = problem.settings, problem.workload
     length = 1 << (settings.max_model_len - 1).bit_length()
     while (length := length // 2) >= _SHORTEST_CONTEXT:
         if layout := _works(problem, pinned, max_model_len=length):
-            yield f"A shorter context fits: --max-model-len {length} with {layout}."
+            is_too_short = length < workload.input_len + workload.output_len
+            caveat = ", for requests no longer than that" if is_too_short else ""
+            yield f"A shorter context fits: --max-model-len {length} with {layout}{caveat}."
             break
     if settings.kv_dtype != "fp8" and (layout := _works(problem, pinned, kv_dtype="fp8")):
         yield f"FP8 KV fits: --kv-dtype fp8 with {layout}."

@@ -47,8 +47,13 @@ def order(problem: Problem, candidate: Candidate) -> tuple[float | Layout, ...]:
 
 
 def admitted_layouts(problem: Problem) -> Iterable[Layout]:
-    """The layouts that work, unranked and one by one, which is far quicker than a search."""
-    return (x for x in _space(problem) if not isinstance(admit(problem, x), Rejection))
+    """The layouts that work, one by one and the plainest first: far quicker than a search."""
+    domain = problem.backend.devices.domain_size
+    space = sorted(
+        _space(problem),
+        key=lambda x: (x.ranks, x.tp > domain, x.dp * x.pp, x.pp, x.dcp, -x.ep),
+    )
+    return (x for x in space if not isinstance(admit(problem, x), Rejection))
 
 
 def described(problem: Problem, ranked: list[Candidate]) -> tuple[Candidate, ...]:
@@ -60,7 +65,7 @@ def described(problem: Problem, ranked: list[Candidate]) -> tuple[Candidate, ...
     for place, candidate in enumerate(ranked):
         layout = candidate.layout
         kv_split, *others = reasons.explain(problem.backend, candidate)
-        why = [reasons.standing(problem, candidate, ranked[0], len(ranked)), kv_split]
+        why = [reasons.standing(problem, candidate, ranked), kv_split]
         sharded = candidate if layout.dcp > 1 else best_sharded.get(layout)
         if sharded:
             plain = by_layout.get(_plain(layout)) or size(problem, _plain(layout))
@@ -68,6 +73,8 @@ def described(problem: Problem, ranked: list[Candidate]) -> tuple[Candidate, ...
                 why += reasons.dcp_trade(problem, sharded, plain, place < CROSSOVERS_SOUGHT)
             else:
                 why.append(f"It does not work with dcp=1: {plain.reason}.")
+        elif place == 0:
+            others += _dcp_elsewhere(problem, ranked, by_layout)
         finished.append(
             replace(
                 candidate,
@@ -79,12 +86,23 @@ def described(problem: Problem, ranked: list[Candidate]) -> tuple[Candidate, ...
     return tuple(finished)
 
 
+def _dcp_elsewhere(
+    problem: Problem, ranked: list[Candidate], by_layout: dict[Layout, Candidate]
+) -> list[str]:
+    """Where the winner has no DCP form, what DCP does for the best layout that has one."""
+    for sharded in ranked:
+        if sharded.layout.dcp > 1 and (plain := by_layout.get(_plain(sharded.layout))):
+            trade = " ".join(reasons.dcp_trade(problem, sharded, plain, crossover=True))
+            return [f"The best layout with DCP is {sharded.layout}: {trade}"]
+    return []
+
+
 def _space(problem: Problem) -> Iterable[Layout]:
     """Replicas may pass the usual limit where the weights alone need a quarter of it."""
     model, devices = problem.backend.model, problem.backend.devices
     whole = weights_bytes(model, Shard(Layout(), 0), problem.settings)
     most_ranks = max(layouts.MOST_RANKS, 4 * whole // devices.device.memory_bytes)
-    return layouts.search_space(model, devices, most_ranks)
+    return layouts.search_space(problem.backend, most_ranks)
 
 
 def _plain(layout: Layout) -> Layout:

@@ -33,6 +33,10 @@ class DeviceType:
         digits = (self.generation or "").removeprefix("sm")
         return int(digits) // 10 if digits.isdecimal() else None
 
+    @property
+    def has_bf16(self) -> bool:
+        return self.cuda_major is None or self.cuda_major >= 8
+
 
 @dataclass(frozen=True)
 class DevicePool:
