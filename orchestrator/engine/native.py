@@ -42,3 +42,8 @@ def extension() -> ModuleType | None:
 
 def kernels_for(x: Tensor) -> ModuleType | None:
     return extension() if x.is_cpu else None
+
+
+def gpu_kernels_for(x: Tensor) -> ModuleType | None:
+    """Imported at first use, since they need Triton."""
+    return None if x.is_cpu else importlib.import_module("orchestrator.engine.cuda")

@@ -11,27 +11,12 @@ from torch import Tensor, distributed
 from orchestrator.engine.collectives.group import CollectiveError, Group, Sizes, resized
 
 
-class GlooGroup(Group):
+class DistributedGroup(Group):
     """Owns its backend, so torch's global process group stays untouched."""
 
-    transport = "gloo"
-
-    def __init__(
-        self,
-        ranks: Sequence[int],
-        index: int,
-        store: distributed.Store,
-        address: str,
-        timeout_s: float,
-    ) -> None:
+    def __init__(self, ranks: Sequence[int], index: int, backend: Any) -> None:
         super().__init__(ranks, index)
-        gloo: Any = distributed.ProcessGroupGloo
-        # The public constructor listens on whatever address the host's name resolves to.
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=address)]
-        options._timeout = timedelta(seconds=timeout_s)
-        options._threads = 1
-        self._backend = gloo(store, index, self.size, options)
+        self._backend = backend
 
     def all_reduce(self, x: Tensor) -> Tensor:
         self._run("allreduce", [x])
@@ -81,3 +66,23 @@ class GlooGroup(Group):
             # Others may be waiting for this member, not the lost one. Leaving tells them at once.
             self.close()
             raise CollectiveError(f"One of ranks {self.ranks} died or stalled: {error}") from None
+
+
+class GlooGroup(DistributedGroup):
+    transport = "gloo"
+
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        index: int,
+        store: distributed.Store,
+        address: str,
+        timeout_s: float,
+    ) -> None:
+        gloo: Any = distributed.ProcessGroupGloo
+        # The public constructor listens on whatever address the host's name resolves to.
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeout_s)
+        options._threads = 1
+        super().__init__(ranks, index, gloo(store, index, len(ranks), options))

@@ -37,6 +37,9 @@ def paged_attention(
         paging = cache.page_size, page_table, sequences, lengths
         kernels.paged_attention(query, *cache.handles, *paging, scale, with_lse, out)
         return out
+    if gpu := native.gpu_kernels_for(query):
+        gpu.paged_attention(query, cache, page_table, sequences, lengths, scale, with_lse, out)
+        return out
     start = 0
     for count in sequences.unique_consecutive(return_counts=True)[1].tolist():
         rows = slice(start, start + count)
@@ -62,6 +65,9 @@ def sparse_attention(
     if kernels := native.kernels_for(query):
         kernels.sparse_attention(query, *cache.handles, slots, scale, with_lse, out)
         return out
+    if gpu := native.gpu_kernels_for(query):
+        gpu.sparse_attention(query, cache, slots, scale, with_lse, out)
+        return out
     for row, selected in enumerate(slots):
         rows, owned = slice(row, row + 1), selected >= 0
         _attend_in_chunks(query[rows], cache, selected[owned], owned.sum()[None], scale, out[rows])
@@ -75,7 +81,7 @@ def merge_attention(
     if out is None:
         _, rows, heads, width = partials.shape
         out = partials.new_empty(rows, heads, width - 1 + with_lse)
-    if kernels := native.kernels_for(partials):
+    if kernels := native.kernels_for(partials) or native.gpu_kernels_for(partials):
         kernels.merge_attention(partials, with_lse, out)
         return out
     return out.copy_(reference.merge_attention(partials)[..., : out.shape[2]])

@@ -19,7 +19,7 @@ def causal_conv(x: Tensor, weight: Tensor, states: Tensor, seats: Tensor) -> Non
 
     `weight` is `[taps, channels]`, and `states` is `[slots, taps - 1, channels]`.
     """
-    if kernels := native.kernels_for(x):
+    if kernels := native.kernels_for(x) or native.gpu_kernels_for(x):
         kernels.causal_conv(x, weight, states, seats)
     else:
         reference.causal_conv(x, weight, states, seats)
@@ -49,6 +49,9 @@ class DeltaRule:
         if kernels := native.kernels_for(qkv):
             weights = self.key_heads, self.decay_rate, self.step_bias, self.norm, self.eps
             kernels.gated_delta_rule(qkv, gates, *weights, states, seats, out)
+            return out
+        if gpu := native.gpu_kernels_for(qkv):
+            gpu.gated_delta_rule(self, qkv, gates, states, seats, out)
             return out
         _, heads, key_dim, value_dim = states.shape
         key_width = (qkv.shape[1] - out.shape[1]) // 2

@@ -63,11 +63,21 @@ class Linear:
         parts = self._weight, self._scales, self._bias
         return sum(part.nbytes for part in parts if part is not None)
 
+    @property
+    def stored(self) -> tuple[Tensor, BlockScales | None]:
+        """The weight and its scales as they were given, for kernels that do not repack them."""
+        assert not self._kernels
+        scales = None if self._scales is None else BlockScales(self._scales, *self._blocks)
+        return self._weight, scales
+
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = x.new_empty(x.shape[0], *self._out_shape)
         if self._kernels:
             self._kernels.linear(x, self._handle, self.out_features, out)
+            return out
+        if gpu := native.gpu_kernels_for(x):
+            gpu.linear(x, *self.stored, self._bias, out)
             return out
         # In tiles, so that no widened copy of a whole weight is ever held.
         step = max(1, _TORCH_TILE_NUMBERS * self.out_features // max(1, self._weight.numel()))
@@ -82,9 +92,11 @@ class Linear:
             out = ids.new_empty(len(ids), self.in_features, dtype=torch.float32)
         if self._kernels:
             self._kernels.embed(ids, self._handle, self.out_features, out)
+        elif self.out_features:
+            nearest = ids.clamp(0, self.out_features - 1)
+            out.copy_(self._widened(nearest)).masked_fill_((nearest != ids)[:, None], 0)
         else:
-            held = (ids >= 0) & (ids < self.out_features)
-            out.zero_()[held] = self._widened(ids[held])
+            out.zero_()
         return out
 
     def _widened(self, features: slice | Tensor) -> Tensor:

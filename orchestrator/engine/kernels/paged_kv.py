@@ -26,6 +26,9 @@ class _Cached(NamedTuple):
         return _Cached(self.numbers[..., :dim], scales)
 
     def store(self, slots: Tensor, x: Tensor) -> None:
+        if gpu := native.gpu_kernels_for(x):
+            gpu.store(x, slots, self)
+            return
         owned = slots >= 0
         numbers = x[owned].transpose(0, 1)
         if self.scales is not None:
@@ -80,6 +83,11 @@ class PagedKV:
     @property
     def nbytes(self) -> int:
         return self._keys.nbytes + (0 if self.values_in_keys else self._values.nbytes)
+
+    @property
+    def tensors(self) -> tuple[_Cached, _Cached]:
+        """The keys and the values, as the GPU's kernels take them."""
+        return self._keys, self._values
 
     @cached_property
     def handles(self) -> tuple[object, object]:

@@ -10,7 +10,7 @@ from orchestrator.engine.kernels.paged_kv import PagedKV
 def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
     """Normalise the last dimension of `[rows, dim]` or `[rows, heads, dim]`. `out` may be `x`."""
     out = x.new_empty(x.shape) if out is None else out
-    if kernels := native.kernels_for(x):
+    if kernels := native.kernels_for(x) or native.gpu_kernels_for(x):
         kernels.rms_norm(x, None, weight, eps, out)
         return out
     return out.copy_(reference.rms_norm(x, weight, eps))
@@ -21,7 +21,7 @@ def add_rms_norm(
 ) -> Tensor:
     """Add `x` to `residual` in place, and return the sum's norm. `out` may be `x`."""
     out = x.new_empty(x.shape) if out is None else out
-    if kernels := native.kernels_for(x):
+    if kernels := native.kernels_for(x) or native.gpu_kernels_for(x):
         kernels.rms_norm(x, residual, weight, eps, out)
         return out
     return rms_norm(residual.add_(x), weight, eps, out)
@@ -30,7 +30,7 @@ def add_rms_norm(
 def silu_and_mul(gate_up: Tensor, out: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, for `[rows, 2 × width]` with the gate first."""
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2) if out is None else out
-    if kernels := native.kernels_for(gate_up):
+    if kernels := native.kernels_for(gate_up) or native.gpu_kernels_for(gate_up):
         kernels.silu_and_mul(gate_up, out)
         return out
     return out.copy_(reference.silu_and_mul(gate_up))
@@ -42,7 +42,7 @@ def rope(x: Tensor, cos_sin: Tensor, *, interleaved: bool = False) -> None:
     `cos_sin` is `[rows, rotary_dim]`: each row's cosines, then its sines. Pairs are half of
     `rotary_dim` apart, or neighbours if `interleaved`.
     """
-    if kernels := native.kernels_for(x):
+    if kernels := native.kernels_for(x) or native.gpu_kernels_for(x):
         kernels.rope(x, cos_sin, interleaved)
     else:
         reference.rope(x, cos_sin, interleaved)
