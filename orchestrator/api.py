@@ -16,6 +16,7 @@ from orchestrator.discovery.options import Options, read_options
 from orchestrator.discovery.this_machine import local_pools
 from orchestrator.planner.outcome import best_plan, rechecked
 from orchestrator.planner.plan_format import plan_document
+from orchestrator.spec.calibration import Calibration
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.layout import Layout, parse_degrees
@@ -25,17 +26,20 @@ from orchestrator.spec.workload import Workload
 
 __all__ = [
     "NoLayoutError",
+    "load_calibration",
     "load_plan",
     "plan",
     "plan_from_json",
     "plan_to_json",
     "recheck",
     "replan",
+    "save_calibration",
     "save_plan",
 ]
 
 
 Devices = str | os.PathLike[str] | DevicePool | Sequence[DevicePool]
+CalibrationSource = str | os.PathLike[str] | Calibration
 LayoutPin = str | Mapping[str, int] | Layout
 
 
@@ -49,6 +53,7 @@ def plan(
     maxtext_checkpoint: str | None = None,
     layout: LayoutPin | None = None,
     workload: Workload | None = None,
+    calibration: CalibrationSource | None = None,
     **options: Unpack[Options],
 ) -> Plan:
     """Every layout that works, best first.
@@ -56,6 +61,7 @@ def plan(
     `model` is a hub name, a folder or a `config.json`. `devices` is like `8xH200`, or an inventory
     file, or pools, of which the best one is used; by default it is what this machine has.
     `layout` pins one layout: as text or a mapping, `replicas` fills the devices unless it is named.
+    `calibration`, from `orchestrator tune`, replaces the shipped speeds.
     `options` are those of the command line, as text or numbers, and they override `workload`.
 
     Raises BadInputError for input that cannot be used, and NoLayoutError if no layout works.
@@ -66,13 +72,14 @@ def plan(
     engine = engine.strip().lower() if engine else None
     degrees, pools = _degrees(layout), _pools(devices, engine)
     shape = model if isinstance(model, ModelShape) else read_model(os.fspath(model))
+    measured = _calibration(calibration, engine, pools)
     backends: list[Backend] = []
     for pool in pools:
         name = engine or default_engine(pool.device.kind)
         kind = backend_class(name, pool.device.kind)
         version = engine_version or _requested_preview(name, shape, degrees) or kind.default_version
         words = tuple(map(str, engine_arguments))
-        choice = EngineChoice(name, str(version), words, maxtext_checkpoint)
+        choice = EngineChoice(name, str(version), words, maxtext_checkpoint, measured)
         backends.append(kind(Job(shape, choice, pool)))
     return best_plan(backends, degrees, traffic, pinned)
 
@@ -84,12 +91,13 @@ def replan(
     workload: Workload | None = None,
     engine_version: str | None = None,
     devices: DevicePool | Sequence[DevicePool] | None = None,
+    calibration: CalibrationSource | None = None,
 ) -> Plan:
     """A new search, without I/O, for the same model, engine and pinned settings.
 
     Without a `layout` every layout is tried, even if the plan had one pinned.
     """
-    engine = replace(plan.engine, version=engine_version or plan.engine.version)
+    engine = _changed_engine(plan, engine_version, calibration)
     pools = _pools(plan.devices if devices is None else devices, engine.name)
     backends = [backend_for(Job(plan.model, engine, pool)) for pool in pools]
     fresh = best_plan(backends, _degrees(layout), workload or plan.workload, plan.pinned)
@@ -97,14 +105,18 @@ def replan(
 
 
 def recheck(
-    plan: Plan, *, engine_version: str | None = None, workload: Workload | None = None
+    plan: Plan,
+    *,
+    engine_version: str | None = None,
+    workload: Workload | None = None,
+    calibration: CalibrationSource | None = None,
 ) -> Plan:
     """The plan with its first candidate alone: the same layout and settings, checked again.
 
     Memory, predictions and commands are worked out anew, so stored commands are never used.
     Raises as `plan` does.
     """
-    engine = replace(plan.engine, version=engine_version or plan.engine.version)
+    engine = _changed_engine(plan, engine_version, calibration)
     return rechecked(replace(plan, engine=engine, workload=workload or plan.workload))
 
 
@@ -129,6 +141,41 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     from orchestrator.discovery.plan_file import MAX_BYTES
 
     return plan_from_json(files.read_text(Path(path), "the plan", MAX_BYTES), f"the plan {path}")
+
+
+def save_calibration(calibration: Calibration, path: str | os.PathLike[str]) -> None:
+    from orchestrator.discovery.calibration_file import write_calibration
+
+    write_calibration(calibration, Path(path))
+
+
+def load_calibration(path: str | os.PathLike[str]) -> Calibration:
+    from orchestrator.discovery.calibration_file import read_calibration
+
+    return read_calibration(Path(path))
+
+
+def _calibration(
+    source: CalibrationSource | None, engine: str | None, pools: list[DevicePool]
+) -> Calibration | None:
+    if source is None:
+        return None
+    found = source if isinstance(source, Calibration) else load_calibration(source)
+    setups = [(engine or default_engine(pool.device.kind), pool.device.name) for pool in pools]
+    if not any(found.applies_to(*setup) for setup in setups):
+        raise BadInputError(
+            f"The calibration is for {found.engine} on {found.device}, not for "
+            f"{' on '.join(setups[0])}. Leave it out, or make one with `orchestrator tune`."
+        )
+    return found
+
+
+def _changed_engine(
+    plan: Plan, version: str | None, calibration: CalibrationSource | None
+) -> EngineChoice:
+    engine = plan.engine
+    measured = _calibration(calibration, engine.name, [plan.devices]) or engine.calibration
+    return replace(engine, version=version or engine.version, calibration=measured)
 
 
 def _degrees(layout: LayoutPin | None) -> dict[str, int] | None:

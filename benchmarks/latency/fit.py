@@ -6,15 +6,15 @@ python -m benchmarks.latency.fit DATA_FOLDER
 import argparse
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from math import sqrt
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.latency.measurements import Measurements, Run
-from benchmarks.latency.solver import Prior, Vector, solve
-from orchestrator.planner.latency import Calibration, predict, shipped
+from orchestrator.planner.latency import Constants, predict, shipped
+from orchestrator.planner.latency.solver import Prior, Vector, solve
 from orchestrator.spec.plan import Prediction
 
 # Efficiencies and the collectives' latencies start from aiconfigurator-core 0.12's kernel and
@@ -63,50 +63,49 @@ TPU_PRIORS = {
 NOISE = {"tpot_ms": 0.1, "decode_step_ms": 0.03, "output_tok_s": 0.1, "ttft_ms": 0.25}
 # Rows of one family share their errors, so n of them count as this many times sqrt(n).
 INDEPENDENT_ROWS = 0.4
+JACOBIANS = 3
 
 
 @dataclass(frozen=True)
-class Calibrations:
-    gpu: Calibration = shipped.GPU
-    sglang: Calibration = shipped.SGLANG
-    tpu: Calibration = shipped.TPU
+class Fit:
+    gpu: Constants = shipped.GPU
+    sglang: Constants = shipped.SGLANG
+    tpu: Constants = shipped.TPU
 
     def predict(self, run: Run) -> Prediction:
         if run.deployment.devices.device.kind == "tpu":
-            calibration = self.tpu
+            constants = self.tpu
         else:
-            calibration = self.sglang if run.deployment.engine == "sglang" else self.gpu
-        return predict(replace(run.deployment, calibration=calibration), run.workload)
+            constants = self.sglang if run.deployment.engine.name == "sglang" else self.gpu
+        return predict(replace(run.deployment, trial=constants), run.workload)
 
-    def with_gpu(self, values: Mapping[str, float]) -> "Calibrations":
+    def with_gpu(self, values: Mapping[str, float]) -> "Fit":
         """A name that starts with `sglang.` applies to that engine alone."""
         shared = {name: value for name, value in values.items() if "." not in name}
         own = {name.partition(".")[2]: value for name, value in values.items() if "." in name}
-        return replace(
-            self, gpu=_changed(self.gpu, shared), sglang=_changed(self.sglang, shared | own)
-        )
+        return replace(self, gpu=self.gpu.changed(shared), sglang=self.sglang.changed(shared | own))
 
 
-def fit_gpu(runs: list[Run]) -> Calibrations:
+def fit_gpu(runs: list[Run]) -> Fit:
     """Every fitted value that these runs depend on starts from its prior."""
-    return _fitted(runs, GPU_PRIORS, Calibrations().with_gpu)
+    return _fitted(runs, GPU_PRIORS, Fit().with_gpu)
 
 
-def fit_all(measurements: Measurements) -> Calibrations:
+def fit_all(measurements: Measurements) -> Fit:
     nvlink = fit_gpu(measurements.closed_loop)
     patched = _fitted(measurements.dcp_decode, DCP_PRIORS | PATCHED_PRIORS, nvlink.with_gpu)
     gpu = nvlink.with_gpu({name: getattr(patched.gpu, name) for name in DCP_PRIORS})
     tpu = replace(gpu.gpu, **shipped.TPU_GIVEN)
     return _fitted(
-        measurements.tpu, TPU_PRIORS, lambda values: replace(gpu, tpu=_changed(tpu, values))
+        measurements.tpu, TPU_PRIORS, lambda values: replace(gpu, tpu=tpu.changed(values))
     )
 
 
 def _fitted(
     runs: list[Run],
     priors: Mapping[str, Prior],
-    calibrations_with: Callable[[dict[str, float]], Calibrations],
-) -> Calibrations:
+    fit_with: Callable[[dict[str, float]], Fit],
+) -> Fit:
     figures = [(run, name) for run in runs for name in run.measured]
     measured = np.array([run.measured[name] for run, name in figures])
     noise = np.array([NOISE[name] for _, name in figures])
@@ -114,28 +113,24 @@ def _fitted(
     weights = np.array([INDEPENDENT_ROWS / sqrt(rows[run.family]) for run, _ in figures])
 
     def errors(values: dict[str, float]) -> Vector:
-        predictions = map(calibrations_with(values).predict, runs)
+        predictions = map(fit_with(values).predict, runs)
         pairs = zip(runs, predictions, strict=True)
         predicted = [getattr(p, name) for run, p in pairs for name in run.measured]
         return np.array(np.log(predicted / measured) / noise)
 
-    return calibrations_with(solve(errors, weights, priors))
-
-
-def _changed(calibration: Calibration, values: Mapping[str, float]) -> Calibration:
-    return Calibration(**asdict(calibration) | dict(values))
+    return fit_with(solve(errors, weights, priors, JACOBIANS).values)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds models/ and measurements/")
     fitted = fit_all(Measurements(parser.parse_args().folder))
-    for title, calibration, names in (
+    for title, constants, names in (
         ("GPU", fitted.gpu, [name for name in GPU_PRIORS | DCP_PRIORS if "." not in name]),
         ("SGLANG", fitted.sglang, [name.partition(".")[2] for name in GPU_PRIORS if "." in name]),
         ("TPU", fitted.tpu, list(TPU_PRIORS)),
     ):
-        print(title, *(f"    {name}={getattr(calibration, name):.3g}," for name in names), sep="\n")
+        print(title, *(f"    {name}={getattr(constants, name):.3g}," for name in names), sep="\n")
 
 
 if __name__ == "__main__":

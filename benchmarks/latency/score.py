@@ -9,7 +9,7 @@ from math import exp, log
 from pathlib import Path
 from statistics import fmean, median, quantiles
 
-from benchmarks.latency.fit import Calibrations, fit_gpu
+from benchmarks.latency.fit import Fit, fit_gpu
 from benchmarks.latency.measurements import Measurements, Run
 from benchmarks.latency.winners import Contest, contests
 from orchestrator.spec.plan import Prediction
@@ -40,7 +40,7 @@ def spread(runs: list[Run], predict: Predictor, figure: str) -> float:
 
 
 def all_contests(measurements: Measurements, unseen: Predictor) -> dict[str, list[Contest]]:
-    shipped, tpu = Calibrations().predict, measurements.tpu
+    shipped, tpu = Fit().predict, measurements.tpu
     on_gpus = [run for run in measurements.reports if run not in tpu]
     return {
         "Kimi decode by `dcp` (in-sample)": contests(measurements.dcp_decode, shipped),
@@ -58,7 +58,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _by_family(runs: list[Run], unseen: Predictor) -> str:
     names = sorted({run.family for run in runs})
     families = {name: [run for run in runs if run.family == name] for name in names}
-    columns = [(p, figure) for p in (unseen, Calibrations().predict) for figure in FIGURES]
+    columns = [(p, figure) for p in (unseen, Fit().predict) for figure in FIGURES]
     return _table(
         [
             "family",
@@ -149,7 +149,7 @@ def _small_sets(measurements: Measurements) -> str:
     for name, runs in sets.items():
         for figure in sorted({figure for run in runs for figure in run.measured}):
             its = [run for run in runs if figure in run.measured]
-            errors = [abs(ratio(run, Calibrations().predict, figure) - 1) for run in its]
+            errors = [abs(ratio(run, Fit().predict, figure) - 1) for run in its]
             rows.append(
                 [name, f"`{figure}`", len(its), f"{median(errors):.0%}", f"{max(errors):.0%}"]
             )

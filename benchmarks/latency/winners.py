@@ -55,7 +55,7 @@ def _setup(run: Run) -> Hashable:
     deployment, workload = run.deployment, run.workload
     return (
         (deployment.model.name, deployment.settings.weights_dtype),
-        (deployment.devices.device.name, deployment.engine, run.version),
+        (deployment.devices.device.name, deployment.engine.name, run.version),
         (workload.input_len, workload.output_len),
         (workload.concurrency or 0) / deployment.layout.devices,
     )

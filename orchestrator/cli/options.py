@@ -46,6 +46,7 @@ class PlanOptions:
     engine_version: Annotated[Text, _where("VERSION", "The release whose rules apply.")] = None
     maxtext_checkpoint: Annotated[Text, _where("PATH", "On TPU, run through MaxText.")] = None
     layout: Annotated[Text, _where("DEGREES", "Pin the layout, like tp=8,dcp=4,ep=8.")] = None
+    calibration: Annotated[Text, _where("FILE", "Predict with speeds measured by `tune`.")] = None
 
     input_len: Annotated[Text, _traffic("TOKENS", "Mean prompt length, like 8192 or 128k.")] = None
     output_len: Annotated[Text, _traffic("TOKENS", "Mean output length.")] = None

@@ -70,7 +70,7 @@ def measure(
 def deployment_of(
     backend: Backend, layout: Layout, settings: Settings, memory: Memory
 ) -> Deployment:
-    return Deployment(backend.model, backend.devices, backend.engine.name, layout, settings, memory)
+    return Deployment(backend.model, backend.devices, backend.engine, layout, settings, memory)
 
 
 def error_bytes(backend: Backend, settings: Settings) -> int:
@@ -109,7 +109,7 @@ def _with_batching(
     chosen = choose_batching(
         backend.model,
         backend.devices,
-        backend.engine.name,
+        backend.engine,
         layout,
         smallest,
         problem.workload,

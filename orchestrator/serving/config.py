@@ -46,6 +46,7 @@ class ModelEntry(BaseModel):
     engine_arguments: list[str] = []
     maxtext_checkpoint: Name | None = None
     layout: str | dict[str, int] | None = None
+    calibration: Name | None = None
 
     served_model_name: Name | None = None
     vllm_bin: Name = ReplicaSpec.vllm_program
@@ -102,7 +103,9 @@ class ModelEntry(BaseModel):
             saved = api.load_plan(self.plan)
             if saved.engine.name not in _SERVED_ENGINES:
                 raise _not_served(saved.engine.name)
-            return api.recheck(saved, engine_version=self.engine_version)
+            return api.recheck(
+                saved, engine_version=self.engine_version, calibration=self.calibration
+            )
         assert self.model
         return api.plan(
             self.model,
@@ -112,6 +115,7 @@ class ModelEntry(BaseModel):
             engine_arguments=self.engine_arguments,
             maxtext_checkpoint=self.maxtext_checkpoint,
             layout=self.layout,
+            calibration=self.calibration,
             **(self.model_extra or {}),
         )
 

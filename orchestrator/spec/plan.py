@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from orchestrator.spec.calibration import Calibration
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.errors import OrchestratorError
 from orchestrator.spec.layout import Layout
@@ -23,6 +24,7 @@ class EngineChoice:
     version: str
     arguments: tuple[str, ...] = ()
     maxtext_checkpoint: str | None = None
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,22 @@
 """Predicted TTFT, TPOT and throughput, from the work in a step and the queue around it.
 
-`work` counts a rank's bytes and FLOPs, `step` turns them into time with a `Calibration`, and
-`scheduler` finds the steady state of a replica made of such steps.
+`work` counts a rank's bytes and FLOPs, `step` turns them into time with `Constants`, and
+`scheduler` finds the steady state of a replica made of such steps. `calibrate` fits the constants
+to measured runs.
 """
 
 from orchestrator.planner.latency.batching import choose_batching
-from orchestrator.planner.latency.calibration import Calibration
+from orchestrator.planner.latency.constants import Constants
 from orchestrator.planner.latency.crossover import dcp_gain, dcp_wins_from
 from orchestrator.planner.latency.deployment import Deployment
+from orchestrator.planner.latency.evidence import calibration_note
 from orchestrator.planner.latency.prediction import meets_targets, predict, rank_key
 from orchestrator.planner.latency.queueing import queue_warning
 
 __all__ = [
-    "Calibration",
+    "Constants",
     "Deployment",
+    "calibration_note",
     "choose_batching",
     "dcp_gain",
     "dcp_wins_from",

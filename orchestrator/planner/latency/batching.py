@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
 
-from orchestrator.planner.latency.calibration import Calibration
 from orchestrator.planner.latency.deployment import Deployment
 from orchestrator.planner.latency.prediction import meets_targets, predict, rank_key
 from orchestrator.spec.devices import DeviceKind, DevicePool
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import ModelShape
-from orchestrator.spec.plan import Memory, Prediction
+from orchestrator.spec.plan import EngineChoice, Memory, Prediction
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.workload import Workload
 
@@ -43,13 +42,12 @@ class _Trial:
 def choose_batching(
     model: ModelShape,
     devices: DevicePool,
-    engine: str,
+    engine: EngineChoice,
     layout: Layout,
     settings: Settings,
     workload: Workload,
     memory_for: Callable[[Settings], Memory | None],
     pinned_seqs: bool = False,
-    calibration: Calibration | None = None,
 ) -> Settings:
     """`settings` with both limits chosen, or with the smallest ones if nothing fits.
 
@@ -65,7 +63,7 @@ def choose_batching(
         memory = memory_for(tried)
         if memory is None:
             return None
-        deployment = Deployment(model, devices, engine, layout, tried, memory, calibration)
+        deployment = Deployment(model, devices, engine, layout, tried, memory)
         return _Trial(tried, memory, predict(deployment, workload))
 
     groups, usual_chunk = layout.replicas * layout.dp, CHUNK_TOKENS[devices.device.kind]

@@ -1,41 +1,54 @@
 """All that a prediction depends on, but the workload."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
-from orchestrator.planner.latency.calibration import Calibration
-from orchestrator.planner.latency.shipped import shipped_calibration
-from orchestrator.spec.devices import DevicePool
+from orchestrator.planner.latency.constants import Constants
+from orchestrator.planner.latency.shipped import shipped_constants
+from orchestrator.spec.calibration import Calibration
+from orchestrator.spec.devices import DeviceKind, DevicePool
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import ModelShape
-from orchestrator.spec.plan import Candidate, Memory, Plan
+from orchestrator.spec.plan import Candidate, EngineChoice, Memory, Plan
 from orchestrator.spec.settings import Settings
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """`engine` is the engine's name. Without a `calibration`, the shipped one applies."""
+    """While constants are being fitted, `trial` stands in for them."""
 
     model: ModelShape
     devices: DevicePool
-    engine: str
+    engine: EngineChoice
     layout: Layout
     settings: Settings
     memory: Memory
-    calibration: Calibration | None = None
+    trial: Constants | None = None
 
     @classmethod
-    def of(cls, plan: Plan, candidate: Candidate, calibration: Calibration | None = None) -> Self:
-        return cls(
-            plan.model,
-            plan.devices,
-            plan.engine.name,
-            candidate.layout,
-            candidate.settings,
-            candidate.memory,
-            calibration,
-        )
+    def of(cls, plan: Plan, candidate: Candidate) -> Self:
+        layout, settings, memory = candidate.layout, candidate.settings, candidate.memory
+        return cls(plan.model, plan.devices, plan.engine, layout, settings, memory)
 
     @property
-    def constants(self) -> Calibration:
-        return self.calibration or shipped_calibration(self.devices.device.kind, self.engine)
+    def calibration(self) -> Calibration | None:
+        """A plan may move to other devices, to which its calibration does not apply."""
+        given = self.engine.calibration
+        applies = given and given.applies_to(self.engine.name, self.devices.device.name)
+        return given if applies else None
+
+    @property
+    def constants(self) -> Constants:
+        kind = self.devices.device.kind
+        return self.trial or _constants(kind, self.engine.name, self.calibration)
+
+
+@lru_cache(maxsize=16)
+def _constants(kind: DeviceKind, engine: str, calibration: Calibration | None) -> Constants:
+    shipped = shipped_constants(kind, engine)
+    return (
+        shipped.changed({**calibration.constants, "equal_lengths": True})
+        if calibration
+        else shipped
+    )

@@ -20,7 +20,8 @@ def predict(deployment: Deployment, workload: Workload) -> Prediction:
 
     service, constants = state.service, deployment.constants
     ttft_ms = 1e3 * (service.admission_s + service.prefill_s + state.queue_s + state.opening_s)
-    tpot_ms = 1e3 * service.tpot_s
+    decoding_s = (service.steps_s or service.decode_step_s) + service.stalled_s - state.closing_s
+    tpot_ms = 1e3 * decoding_s / max(1, workload.output_len - 1)
     gaps = unmeasured(deployment, workload, service.running)
     return Prediction(
         ttft_ms=ttft_ms,

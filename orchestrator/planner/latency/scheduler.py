@@ -6,7 +6,7 @@ decodes, the others' prompts lengthen its steps. This is mean-value analysis, no
 
 from dataclasses import dataclass
 from math import ceil, expm1, sqrt
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from orchestrator.planner.latency.deployment import Deployment
 from orchestrator.planner.latency.step import Batch, StepTimer
@@ -26,30 +26,46 @@ class Service:
 
     running: float
     decode_step_s: float
-    tpot_s: float
     prefill_s: float
     """From the start of its first chunk to its first token."""
     stall_s: float
     """The time that its prompt takes from the others."""
     admission_s: float
     """From arriving at a free slot to being scheduled."""
-    decoding_s: float
+    steps_s: float
+    """Its decode steps, had no prompt lengthened them."""
+    stalled_s: float
+    """By how much the others' prompts do."""
 
     @property
     def duration_s(self) -> float:
-        return self.admission_s + self.prefill_s + self.decoding_s
+        return self.admission_s + self.prefill_s + self.steps_s + self.stalled_s
 
 
 @dataclass(frozen=True)
 class SteadyState:
-    """One busy replica. `queue_s` is spent waiting for what `limit` names."""
+    """One busy replica. `queue_s` is spent waiting for what `limit` names.
+
+    A closed loop's first requests arrive at once, which adds `opening_s` to the mean TTFT. Fewer
+    prompts follow its last ones, which takes `closing_s` from the mean time spent decoding.
+    """
 
     service: Service
     requests_s: float
     queue_s: float
     limit: Limit | None
     opening_s: float = 0.0
+    closing_s: float = 0.0
     overloaded: bool = False
+
+
+class _Sharing(NamedTuple):
+    """A step that holds any chunks holds this many `together`, on this many `lanes`."""
+
+    together: float
+    lanes: float
+    ahead: float
+    """The prompts of others that a request waits for before its own."""
 
 
 class Replica:
@@ -64,14 +80,17 @@ class Replica:
             if drafts
             else None
         )
-        self._tokens_per_step = sum(constants.draft_acceptance**n for n in range(drafts + 1))
-        self._decode_steps = max(1, workload.output_len - 1) / self._tokens_per_step
+        tokens_per_step = sum(constants.draft_acceptance**n for n in range(drafts + 1))
+        self._decode_steps = max(1, workload.output_len - 1) / tokens_per_step
         # Even a prompt that is wholly cached computes its last token.
         self._uncached = max(1.0, workload.input_len * (1 - workload.cached_fraction))
         self._context = workload.input_len + workload.output_len / 2
-        self._bunching = constants.bunching if workload.request_rate is None else 1.0
+        is_closed = workload.request_rate is None
+        self._bunching = constants.bunching if is_closed else 1.0
+        self._in_step = is_closed and constants.equal_lengths and workload.longest_len is None
         self._chunk = self._settings.max_num_batched_tokens
         self._chunks = ceil(self._uncached / self._chunk)
+        self._per_lane = self._chunk / (self._uncached / self._chunks)
         # Lanes: attention groups and pipeline stages can each work on their own chunk at once.
         self._lanes = self._layout.dp * self._layout.pp
         self.capacity, self.limit = min(self._limits(deployment))
@@ -101,7 +120,8 @@ class Replica:
             requests_s=running / service.duration_s,
             queue_s=queue_s,
             limit=self.limit if queue_s else None,
-            opening_s=self._opening_burst_s(running) / self._constants.requests_per_client,
+            opening_s=self._opening_burst_s(service) / self._constants.requests_per_client,
+            closing_s=service.stalled_s / 2 / self._constants.requests_per_client,
         )
 
     def open_loop(self, requests_s: float) -> SteadyState:
@@ -147,53 +167,57 @@ class Replica:
 
     def service(self, running: float) -> Service:
         constants, stages, chunks = self._constants, self._layout.pp, self._chunks
-        others = running - 1
         step_s = self._step_s(running)
-
-        # Requests end, and so are admitted, by the step and not by the clock. An engine that
-        # prefills first takes in all those that came since it last looked.
-        looks_every = 1.0 if constants.mixes_prefill else constants.admission_steps
-        offered = others / self._decode_steps * self._bunching * looks_every * chunks
-        together, lanes = self._sharing(offered)
+        together, lanes, ahead = self._wave(running) if self._in_step else self._random(running)
+        # One prompt's chunks follow each other down the pipeline, which must fill and drain.
+        pipelined = chunks * stages / (chunks + stages - 1)
+        others = max(0.0, running - together)
+        together, lanes = max(together, pipelined), max(lanes, pipelined)
         beside = others if constants.mixes_prefill else 0.0
         mixed_s = self._step_s(beside, self._uncached / chunks * together / lanes, lanes)
 
-        stall_s = chunks * max(0.0, mixed_s - (step_s if beside else 0.0)) / together
+        stall_s = chunks * max(0.0, mixed_s - (step_s if constants.mixes_prefill else 0)) / together
         prefill_s = mixed_s * (chunks + stages - 1) / stages
-        prompts_ahead = min(offered / self._lanes / 2, 1.0)
         admission_s = (
             constants.request_s
             + constants.prompt_token_s * self._workload.input_len
             + constants.admission_steps * step_s
-            + prompts_ahead * prefill_s
+            + ahead * stall_s
         )
-        decoding_s = self._decode_steps * step_s + others * stall_s
-        tpot_s = decoding_s / self._decode_steps / self._tokens_per_step
-        if self._workload.output_len == 1:
-            decoding_s = others * stall_s
-        return Service(running, step_s, tpot_s, prefill_s, stall_s, admission_s, decoding_s)
+        # A request meets each other prompt once: before its own, in the same step, or afterwards.
+        stalled_s = max(0.0, others - ahead) * stall_s
+        steps_s = self._decode_steps * step_s if self._workload.output_len > 1 else 0.0
+        return Service(running, step_s, prefill_s, stall_s, admission_s, steps_s, stalled_s)
 
-    def _sharing(self, offered: float) -> tuple[float, float]:
-        """How many chunks a step holds if it holds any, and on how many lanes.
+    def _random(self, running: float) -> _Sharing:
+        """Requests end, and so are admitted, at random steps."""
+        constants = self._constants
+        # An engine that prefills first takes in all those that came since it last looked.
+        looks_every = 1.0 if constants.mixes_prefill else constants.admission_steps
+        offered = (running - 1) / self._decode_steps * self._bunching * looks_every * self._chunks
+        together = min(_mean_if_any(offered), self._lanes * self._per_lane, running)
+        lanes = max(self._lanes * _ratio_of_any(offered, self._lanes), together / self._per_lane)
+        return _Sharing(together, lanes, together * min(offered / self._lanes / 2, 1.0))
 
-        Chunks come at random, `offered` a step. Those that share a step share its fixed costs.
-        """
-        stages, chunks = self._layout.pp, self._chunks
-        per_lane = self._chunk / (self._uncached / chunks)
-        together = min(_mean_if_any(offered), self._lanes * per_lane)
-        lanes = max(self._lanes * _ratio_of_any(offered, self._lanes), together / per_lane)
-        # One prompt's chunks follow each other down the pipeline, which must fill and drain.
-        pipelined = chunks * stages / (chunks + stages - 1)
-        return max(together, pipelined), max(lanes, pipelined)
+    def _wave(self, running: float) -> _Sharing:
+        """Equal requests that start together end together, so their prompts fill whole steps."""
+        full = min(running, self._lanes * self._per_lane)
+        full_steps, rest = divmod(running, full)
+        together = (full_steps * full**2 + rest**2) / running
+        # Those who arrive during a step of their own wave wait for it.
+        waits = min(1.0, self._constants.admission_steps) * (1 - full / running)
+        return _Sharing(together, min(self._lanes, together), waits * full / self._chunks)
 
-    def _opening_burst_s(self, running: float) -> float:
-        """The mean wait of the first requests, which all arrive at once."""
+    def _opening_burst_s(self, service: Service) -> float:
+        """How much longer than the later ones the first requests wait, which all arrive at once."""
+        running = service.running
         if running <= 1:
             return 0.0
         lanes = min(self._lanes, running)
         tokens = min(self._chunk, self._uncached * running / lanes)
-        step_s = self._step_s(0.0, tokens, lanes)
-        return (running - 1) / 2 * self._uncached / (tokens * lanes) * step_s
+        first, last = max(1.0, self._uncached / tokens), running * self._uncached / tokens / lanes
+        burst_s = (first + last) / 2 * self._step_s(0.0, tokens, lanes)
+        return max(0.0, burst_s - service.prefill_s)
 
     def _step_s(self, running: float, prefill: float = 0.0, lanes: float = 0.0) -> float:
         """A step of `running` requests, as `lanes` lanes compute `prefill` prompt tokens each."""

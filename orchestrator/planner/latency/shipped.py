@@ -1,4 +1,4 @@
-"""The calibrations that ship with the planner. docs/accuracy.md says how well each does.
+"""The constants that ship with the planner. docs/accuracy.md says how well they do.
 
 `python -m benchmarks.latency.fit` reproduces every value under "Fitted".
 """
@@ -6,10 +6,10 @@
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.planner.latency.calibration import Calibration
+from orchestrator.planner.latency.constants import Constants
 from orchestrator.spec.devices import DeviceKind
 
-GPU = Calibration(
+GPU = Constants(
     # Fitted
     kernel_s=3.05e-06,
     weight_read_efficiency=0.886,
@@ -39,11 +39,13 @@ GPU = Calibration(
     link_efficiency=0.9,
     link_ceiling_bytes_s=2e12,
     # Assumed
+    crowding=0.0,
     network_s=2e-05,
     pipeline_efficiency=0.85,
     request_s=0.005,
     mixes_prefill=True,
     requests_per_client=10.0,
+    equal_lengths=False,
     draft_acceptance=0.7,
     # From `python -m benchmarks.latency.score`
     tpot_spread=1.25,
@@ -78,7 +80,7 @@ CPU = replace(
 )
 
 
-def shipped_calibration(kind: DeviceKind, engine: str) -> Calibration:
+def shipped_constants(kind: DeviceKind, engine: str) -> Constants:
     if kind == "gpu":
         return SGLANG if engine in ("sglang", "lmdeploy") else GPU
     return TPU if kind == "tpu" else CPU

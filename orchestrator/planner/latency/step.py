@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import hypot, log, log2, sqrt
 
-from orchestrator.planner.latency.calibration import Calibration
+from orchestrator.planner.latency.constants import Constants
 from orchestrator.planner.latency.scans import Scan
 from orchestrator.planner.latency.traffic import Collective
 from orchestrator.planner.latency.work import Matmuls, RankWork, Routed
@@ -38,7 +38,7 @@ class Batch:
 class StepTimer:
     work: RankWork
     devices: DevicePool
-    constants: Calibration
+    constants: Constants
 
     def seconds(self, batch: Batch) -> float:
         """One pass through every layer, and so through every pipeline stage."""

@@ -3,7 +3,7 @@
 import re
 import shlex
 from functools import cache
-from math import log2
+from math import log2, sqrt
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -77,7 +77,7 @@ def _figure(number: float) -> str:
 
 def _depth(gain: float) -> int:
     """The percent of full colour: a few percent already shows, and twofold is the deepest."""
-    return round(70 * min(1.0, abs(log2(gain))) ** 0.6)
+    return round(70 * sqrt(min(1.0, abs(log2(gain)))))
 
 
 def _shell_line(process: Process) -> str:

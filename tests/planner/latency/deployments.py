@@ -15,7 +15,7 @@ from orchestrator.spec.model import (
     Layer,
     ModelShape,
 )
-from orchestrator.spec.plan import Memory
+from orchestrator.spec.plan import EngineChoice, Memory
 from orchestrator.spec.settings import Settings
 
 H200 = DeviceType("H200", "gpu", 150 * 10**9, 4.8e12, 989e12, 450e9, fp8_flops=1978e12)
@@ -29,7 +29,9 @@ EXPERTS = Experts(count=128, active=8, width=1024, shared_width=1024)
 
 def shape(mixer=GQA, feed_forward=MLP):
     layer = Layer(mixer, feed_forward)
-    return ModelShape("test", "Test", "test", 4096, 128_000, 2**20, "bf16", (layer,) * 32, (layer,))
+    return ModelShape(
+        "test", "Test", "llama", 4096, 128_000, 2**20, "bf16", (layer,) * 32, (layer,)
+    )
 
 
 def deployed(layout="tp=1", model=None, *, engine="vllm", kv_tokens=10**9, domain=8, **settings):
@@ -37,7 +39,7 @@ def deployed(layout="tp=1", model=None, *, engine="vllm", kv_tokens=10**9, domai
     return Deployment(
         model or shape(),
         DevicePool(H200, hosts=8, per_host=8, domain_size=domain),
-        engine,
+        EngineChoice(engine, "1.0"),
         Layout(**parse_degrees(layout)),
         replace(defaults, **settings),
         Memory(weights_bytes=0, kv_bytes=0, kv_tokens=kv_tokens, kv_copies=1),
@@ -45,4 +47,4 @@ def deployed(layout="tp=1", model=None, *, engine="vllm", kv_tokens=10**9, domai
 
 
 def calibrated(deployment, **constants):
-    return replace(deployment, calibration=replace(deployment.constants, **constants))
+    return replace(deployment, trial=replace(deployment.constants, **constants))

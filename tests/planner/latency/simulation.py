@@ -20,13 +20,16 @@ class Request:
 
 
 def simulate(deployment, workload, requests):
-    """Mean TTFT and TPOT in ms of one attention group, with lengths that vary by a tenth."""
+    """Mean TTFT and TPOT in ms of one attention group, with lengths equal or a tenth apart."""
     timer = StepTimer(rank_work(deployment), deployment.devices, deployment.constants)
     settings, dice = deployment.settings, random.Random(0)
+    spread = 0 if deployment.constants.equal_lengths else 0.1
 
     def request(arrival_s):
         lengths = workload.input_len, workload.output_len
-        return Request(arrival_s, *(round(n * dice.uniform(0.9, 1.1)) for n in lengths))
+        return Request(
+            arrival_s, *(round(n * dice.uniform(1 - spread, 1 + spread)) for n in lengths)
+        )
 
     waiting, running, ttfts, tpots = deque(), [], [], []
     now = arrival_s = 0.0
@@ -64,6 +67,6 @@ def simulate(deployment, workload, requests):
             ttfts.append(r.first_token_s - r.arrival_s)
             tpots.append((now - r.first_token_s) / (r.output - 1))
             if sent < requests:
-                waiting.append(request(now))
+                waiting.append(request(now + deployment.constants.request_s))
                 sent += 1
     return 1e3 * fmean(ttfts), 1e3 * fmean(tpots)

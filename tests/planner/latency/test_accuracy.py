@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from benchmarks.latency import score
-from benchmarks.latency.fit import Calibrations, fit_all
+from benchmarks.latency.fit import Fit, fit_all
 from benchmarks.latency.measurements import Measurements
 from benchmarks.latency.winners import contests
 from orchestrator.planner.latency import shipped
@@ -23,13 +23,13 @@ def unseen(measurements):
 
 
 def test_the_shipped_constants_fit_the_runs(measurements):
-    predict = Calibrations().predict
+    predict = Fit().predict
     assert score.median_error(measurements.closed_loop, predict, "tpot_ms") < 0.09
     assert score.median_error(measurements.closed_loop, predict, "ttft_ms") < 0.18
 
 
 def test_dcp_contests_are_picked_better_than_by_never_using_it(measurements):
-    found = contests(measurements.dcp_decode, Calibrations().predict)
+    found = contests(measurements.dcp_decode, Fit().predict)
     assert len(found) > 20
     assert fmean(c.picked for c in found) >= 0.9 > fmean(c.picked_without_dcp for c in found)
 
@@ -37,7 +37,7 @@ def test_dcp_contests_are_picked_better_than_by_never_using_it(measurements):
 @pytest.mark.slow
 def test_the_fit_reproduces_the_shipped_constants(measurements):
     for name, fitted in vars(fit_all(measurements)).items():
-        assert asdict(fitted) == pytest.approx(asdict(getattr(Calibrations(), name)), rel=0.03)
+        assert asdict(fitted) == pytest.approx(asdict(getattr(Fit(), name)), rel=0.03)
 
 
 @pytest.mark.slow

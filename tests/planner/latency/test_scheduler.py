@@ -49,6 +49,27 @@ def test_a_closed_loop_agrees_with_a_simulation(engine, input_len, output_len, c
     assert predicted.tpot_ms == pytest.approx(tpot_ms, rel=0.15)
 
 
+@pytest.mark.parametrize(("rounds", "missed_steps"), [(1, 0), (2, 0), (10, 0), (10, 1)])
+@pytest.mark.parametrize(
+    ("input_len", "output_len", "clients"),
+    [(100, 20, 32), (1000, 50, 6), (1000, 50, 32), (6000, 30, 16), (30_000, 100, 8)],
+)
+def test_equal_requests_agree_with_a_simulation(
+    input_len, output_len, clients, rounds, missed_steps
+):
+    deployment = calibrated(
+        without_front_end(deployed(), missed_steps),
+        request_s=1e-6 * missed_steps,
+        equal_lengths=True,
+        requests_per_client=rounds,
+    )
+    workload = Workload(input_len, output_len, clients)
+    predicted = predict(deployment, workload)
+    ttft_ms, tpot_ms = simulate(deployment, workload, requests=rounds * clients)
+    assert predicted.ttft_ms == pytest.approx(ttft_ms, rel=0.15)
+    assert predicted.tpot_ms == pytest.approx(tpot_ms, rel=0.07)
+
+
 @pytest.mark.parametrize("load", [0.3, 0.7])
 @pytest.mark.parametrize(("input_len", "output_len"), [(1000, 100), (6000, 100)])
 def test_open_arrivals_agree_with_a_simulation(input_len, output_len, load):
@@ -144,7 +165,7 @@ def test_ranges_widen_where_no_measurement_backs_a_prediction():
     backed = predict(deployed("tp=8"), Workload(1024, 1024, 8))
     beyond = predict(deployed("tp=4,pp=2"), Workload(64_000, 1024, 8))
     assert backed.unmeasured == ()
-    assert beyond.unmeasured == ("pipeline stages", "contexts past 16k")
+    assert beyond.unmeasured == ("pipeline stages", "contexts past 16,384 tokens")
     assert beyond.tpot_range_ms[1] / beyond.tpot_ms > backed.tpot_range_ms[1] / backed.tpot_ms > 1
 
 

@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from orchestrator.planner.latency import Calibration, predict
+from orchestrator.planner.latency import Constants, predict
 from orchestrator.planner.latency.step import Batch, StepTimer
 from orchestrator.planner.latency.work import rank_work
 from orchestrator.spec.workload import Workload
@@ -21,8 +21,8 @@ from tests.planner.latency.deployments import (
     shape,
 )
 
-IDEAL = {field.name: 0.0 for field in fields(Calibration) if field.name.endswith("_s")}
-IDEAL |= {field.name: 1.0 for field in fields(Calibration) if field.name.endswith("_efficiency")}
+IDEAL = {field.name: 0.0 for field in fields(Constants) if field.name.endswith("_s")}
+IDEAL |= {field.name: 1.0 for field in fields(Constants) if field.name.endswith("_efficiency")}
 IDEAL |= {
     "activation_efficiency": inf,
     "matmul_ceiling_flops": inf,

@@ -1,10 +1,12 @@
 """The constants that turn a device's data-sheet figures into time."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Constants:
     """How one engine runs on one kind of device. No constant belongs to a model.
 
     Efficiencies are shares of the data sheet's peak, for large inputs.
@@ -34,6 +36,8 @@ class Calibration:
     """The same for MLA on GPUs that have only a generic kernel for it."""
     routing_spread: float
     """The share of its experts that a router seems to choose among, since some are popular."""
+    crowding: float
+    """Cores share their host's memory: reads slow by this share as the busy cores double."""
 
     # Collectives
     collective_s: float
@@ -67,10 +71,15 @@ class Calibration:
     requests_per_client: float
     """Closed-loop clients start together, and this many requests each share that first queue."""
     bunching: float
-    """Having started together, they also return in waves this many times denser than the mean."""
+    """Having started together, clients whose lengths vary return in waves this much denser."""
+    equal_lengths: bool
+    """Whether all requests are alike, as in `orchestrator bench`, so that clients stay in step."""
     draft_acceptance: float
     """The chance that a speculative token is kept, given that the one before it was."""
 
     # The error: four measurements in five should lie within this factor of a prediction.
     tpot_spread: float
     ttft_spread: float
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, **values)

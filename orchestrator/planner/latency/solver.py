@@ -1,0 +1,73 @@
+"""Robust least squares over the logarithms of some constants, each held near a prior value."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.float64]
+
+_NUDGE = 1e-3
+_STEPS_A_JACOBIAN, _REWEIGHINGS = 3, 20
+_LONGEST_STEP = 0.5
+
+
+class Prior(NamedTuple):
+    """A value expected within a factor of `spread`, and never above `most`."""
+
+    value: float
+    spread: float
+    most: float = np.inf
+
+
+class Solution(NamedTuple):
+    values: dict[str, float]
+    left_out_errors: Vector
+    """What each error would be if the fit had not seen it."""
+
+
+def solve(
+    errors: Callable[[dict[str, float]], Vector],
+    weights: Vector,
+    priors: Mapping[str, Prior],
+    jacobians: int,
+) -> Solution:
+    """Minimize the Cauchy loss of `errors`, so that a mislabelled or disturbed run has little pull.
+
+    `errors` are in units of their noise. They are slow and nearly linear, so each Jacobian serves
+    for several steps of Gauss and Newton's method.
+    """
+    centre, spread, most = np.log(list(priors.values())).T
+    stiffness = np.diag(spread**-2)
+
+    def named(point: Vector) -> dict[str, float]:
+        return dict(zip(priors, np.exp(point).tolist(), strict=True))
+
+    def weighed(jacobian: Vector, error: Vector) -> Vector:
+        # While most errors are large, it is the constants that are wrong, and not the runs.
+        typical = max(1.0, float(np.median(np.abs(error))))
+        return np.array(jacobian.T * weights / (1 + (error / typical) ** 2))
+
+    def step_from(point: Vector, error: Vector, jacobian: Vector) -> Vector:
+        step, is_capped = np.zeros_like(point), np.zeros(len(point), bool)
+        for _ in range(_REWEIGHINGS):
+            pull = weighed(jacobian, error + jacobian @ step)
+            cap = np.diag(1e9 * is_capped)
+            gradient = pull @ error + stiffness @ (point - centre)
+            gradient += cap @ np.where(is_capped, point - most, 0)
+            step = -np.linalg.solve(pull @ jacobian + stiffness + cap, gradient)
+            is_capped |= point + step > most
+            step *= _LONGEST_STEP / max(_LONGEST_STEP, np.abs(step).max())
+        return np.array(np.minimum(step, most - point))
+
+    point, error = centre, errors(named(centre))
+    for _ in range(jacobians):
+        nudged = [errors(named(point - _NUDGE * axis)) for axis in np.eye(len(point))]
+        jacobian = (error - np.array(nudged)).T / _NUDGE
+        for _ in range(_STEPS_A_JACOBIAN):
+            point = point + step_from(point, error, jacobian)
+            error = errors(named(point))
+    pull = weighed(jacobian, error)
+    leverage = (jacobian * np.linalg.solve(pull @ jacobian + stiffness, pull).T).sum(axis=1)
+    return Solution(named(point), error / (1 - leverage))
