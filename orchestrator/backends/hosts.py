@@ -23,6 +23,8 @@ def placement_rule(devices: DevicePool, layout: Layout) -> str | None:
     per_host = devices.per_host
     if layout.devices > devices.count:
         return f"it needs {layout.devices:,} devices, and there are {devices.count:,}"
+    if layout.ranks > 1 and devices.device.is_partition:
+        return f"a replica of {layout.ranks} ranks cannot span partitions, which have no link"
     if layout.ranks > per_host and layout.ranks % per_host:
         return f"a replica of {layout.ranks} ranks must fill whole hosts of {per_host} devices"
     if layout.replicas > (most := most_replicas(devices, layout.ranks)):

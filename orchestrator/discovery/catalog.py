@@ -118,6 +118,15 @@ def pool_of(
     return DevicePool(device, hosts, per_host, domain_size, network)
 
 
+def reported_gpu(name: str, total_bytes: int, generation: str | None = None) -> DeviceType:
+    """A GPU as its driver reports it. The reported memory wins over the catalog's."""
+    usable = int(total_bytes * USABLE_MEMORY)
+    if listing := find_listing(name):
+        is_as_listed = abs(usable / listing.device.memory_bytes - 1) < 0.01
+        return listing.device if is_as_listed else replace(listing.device, memory_bytes=usable)
+    return unlisted_gpu(name, usable, generation)
+
+
 def unlisted_gpu(name: str, memory_bytes: int, generation: str | None = None) -> DeviceType:
     """A GPU known only by its name and memory. It is given the speed of the slowest listed one."""
     caveat = (

@@ -43,6 +43,7 @@ class _Entry(BaseModel):
     domain_size: _Count | None = None
     network_gb_s: _Rate | None = None
     kind: DeviceKind | None = None
+    partition: bool = False
     generation: str | None = Field(default=None, max_length=20)
     memory: str | None = None
     memory_gb_s: _Rate | None = None
@@ -68,7 +69,12 @@ class _Loader(yaml.SafeLoader):
 
 def read_inventory(path: Path) -> list[DevicePool]:
     source = f"the inventory {path}"
-    content = parse_yaml(files.read_text(path, "the inventory", MAX_BYTES), source)
+    text = files.read_text(path, "the inventory", MAX_BYTES)
+    return inventory_pools(parse_yaml(text, source), source)
+
+
+def inventory_pools(content: Any, source: str) -> list[DevicePool]:
+    """From one entry, a list of them, or such a list under `pools`."""
     if isinstance(content, dict):
         content = content["pools"] if content.keys() == {"pools"} else [content]
     if not isinstance(content, list) or not 1 <= len(content) <= MAX_POOLS:
@@ -135,6 +141,8 @@ def _device(entry: _Entry) -> DeviceType:
             raise BadInputError(f"memory is {entry.memory} a device. Give a unit, like 80GiB.")
     if entry.generation:
         figures["generation"] = entry.generation.lower().replace("_", "")
+    if entry.partition:
+        figures["is_partition"] = True
     if entry.kind:
         figures["kind"] = entry.kind
     if entry.device.lower() == "cpu":

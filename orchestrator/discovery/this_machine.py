@@ -4,7 +4,6 @@ import os
 import subprocess
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -77,12 +76,8 @@ def _is_visible(index: str, uuid: str) -> bool:
 def _gpu(name: str, memory_mib: str, capability: str) -> DeviceType:
     # A GPU that shares its host's memory reports none of its own.
     total = int(memory_mib) * MIB if memory_mib.isdecimal() else host_memory_bytes()
-    usable = int(total * catalog.USABLE_MEMORY)
-    if listing := catalog.find_listing(name):
-        is_as_listed = abs(usable / listing.device.memory_bytes - 1) < 0.01
-        return listing.device if is_as_listed else replace(listing.device, memory_bytes=usable)
     digits = capability.replace(".", "")
-    return catalog.unlisted_gpu(name, usable, f"sm{digits}" if digits.isdecimal() else None)
+    return catalog.reported_gpu(name, total, f"sm{digits}" if digits.isdecimal() else None)
 
 
 def _tpu_pools(root: Path) -> list[DevicePool]:

@@ -13,6 +13,7 @@ class DeviceType:
     """`memory_bytes` is what an engine sees. `generation` is like `sm90`, `gfx942` or `v6e`.
 
     A `caveat` says which of the figures are assumed; every plan for the device repeats it.
+    A partition, such as a MIG slice, has no link to other devices.
     """
 
     name: str
@@ -26,6 +27,7 @@ class DeviceType:
     fp4_flops: float | None = None
     generation: str | None = None
     caveat: str | None = None
+    is_partition: bool = False
 
     @property
     def cuda_major(self) -> int | None:
