@@ -111,9 +111,9 @@ def connect(address: str | None, show_logs: bool = False) -> None:
 
 def read_nodes() -> list[Node]:
     import ray
-    from ray._private.state import available_resources_per_node  # Ray has no public equivalent.
+    from ray._private.state import state  # Ray has no public equivalent.
 
-    free = available_resources_per_node()
+    free, draining = state.available_resources_per_node(), state.get_draining_nodes()
     return [
         Node(
             node["NodeID"],
@@ -124,7 +124,7 @@ def read_nodes() -> list[Node]:
             node.get("Labels", {}),
         )
         for node in ray.nodes()
-        if node["Alive"]
+        if node["Alive"] and node["NodeID"] not in draining
     ]
 
 

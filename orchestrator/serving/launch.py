@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from orchestrator.discovery import ray_nodes
+from orchestrator.serving.builtin.checkpoint import fetch_checkpoint
 from orchestrator.serving.cluster import private
 from orchestrator.serving.cluster.ports import check_port
 from orchestrator.serving.config import ModelEntry, ServiceEntry, check_distinct
@@ -84,6 +85,13 @@ def on_joined_ray(
 
 def _prepare_here(entry: ModelEntry) -> ModelOptions:
     plan = entry.make_plan(None)
+    if plan.devices.hosts > 1:
+        raise BadInputError(
+            f"{plan.devices} is {plan.devices.hosts} hosts, and this is one. "
+            "Join a Ray cluster that has them with --address."
+        )
+    if plan.engine.name == "builtin" and plan.model.folder:
+        fetch_checkpoint(plan.model)
     if plan.engine.name == "vllm":
         find_program(entry.vllm_program)
         if not entry.engine_version:

@@ -8,6 +8,13 @@ from typing import Literal
 from orchestrator.spec.plan import Plan
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 @dataclass(frozen=True)
 class KnownAnswer:
     """The greedy completion of `prompt` must contain `answer`."""
@@ -33,10 +40,7 @@ class Endpoint:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
     @property
     def url(self) -> str:

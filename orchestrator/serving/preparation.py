@@ -15,7 +15,7 @@ from orchestrator.serving.options import ModelOptions
 from orchestrator.serving.protocol import Progress
 from orchestrator.serving.vllm.installation import installed_version
 from orchestrator.spec.devices import DevicePool
-from orchestrator.spec.errors import OrchestratorError
+from orchestrator.spec.errors import BadInputError, OrchestratorError
 
 
 def prepare_on_cluster(
@@ -29,12 +29,22 @@ def prepare_on_cluster(
     if plan.engine.name != "vllm" or entry.engine_version:
         return options
     emptied = [node.with_more_free(node.total) for node in read_nodes()]
-    if not (sites := placement.fit(plan, emptied, 1)):
-        return options
-    there = NodeAffinitySchedulingStrategy(sites[0].nodes[0], soft=False)
+    if sites := placement.fit(plan, emptied, 1):
+        version = _version_on(sites[0].nodes[0], entry.vllm_program)
+    else:
+        # No worker has joined yet. On Kubernetes they will run this node's image.
+        try:
+            version = installed_version(entry.vllm_program)
+        except BadInputError:
+            return options
+    return entry.options(entry.for_installed_vllm(plan, version))
+
+
+def _version_on(node: str, program: str) -> str:
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
     ask = ray.remote(installed_version).options(num_cpus=0, scheduling_strategy=there)
     try:
-        version = ray.get(ask.remote(entry.vllm_program))
+        version: str = ray.get(ask.remote(program))
     except RayTaskError as error:
         raise error.cause if isinstance(error.cause, OrchestratorError) else error from None
-    return entry.options(entry.for_installed_vllm(plan, version))
+    return version

@@ -85,7 +85,9 @@ def running(models: list[ModelOptions], endpoint: Endpoint, is_private: bool) ->
             supervisor.follow.remote(Owner("actor", _OWNER))
         if starts_serve:
             http = {"host": endpoint.host, "port": endpoint.port}
-            serve.start("HeadOnly", http, logging_config=applications.QUIET_LOGS)
+            everywhere = endpoint.gateways > 1 and not endpoint.is_loopback
+            proxies = "EveryNode" if everywhere else "HeadOnly"
+            serve.start(proxies, http, logging_config=applications.QUIET_LOGS)
         front = front_application(Access.of(endpoint), endpoint.gateways, None)
         ray.get(supervisor.configure.remote(models))
         target = serve.RunTarget(front, applications.FRONT_APPLICATION)

@@ -94,9 +94,7 @@ class ApiSuite:
     def test_penalties_break_a_repetition(self, server):
         def repeats(**penalty):
             return (
-                complete(server, "la la la la", max_tokens=12, **penalty)
-                .choices[0]
-                .text.count("la")
+                complete(server, " cat" * 8, max_tokens=12, **penalty).choices[0].text.count("cat")
             )
 
         assert repeats(frequency_penalty=2, presence_penalty=2) < repeats()

@@ -46,15 +46,16 @@ class Cluster:
         return self.nodes["head"].address
 
     def add(self, name, resources, labels=None, env=None):
+        gpus = {"GPU": resources.get("GPU", 0)}
         declared = {
-            "RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 0, **resources}),
+            "RAY_OVERRIDE_RESOURCES": json.dumps(gpus),
             "RAY_OVERRIDE_LABELS": json.dumps({"name": name, **(labels or {})}),
             "NODE_NAME": name,
         }
         self.nodes[name] = private.PrivateNode(
             private.RAY_PROGRAM,
             self.env | declared | (env or {}),
-            {},
+            {name: count for name, count in resources.items() if name not in gpus},
             head=self.address if self.nodes else None,
             relay_logs=False,
         )

@@ -16,6 +16,10 @@ def fetch_checkpoint(model: ModelShape) -> Path:
     if model.folder:
         if not Path(model.folder).is_dir():
             raise BadInputError(f"{model.folder} is not on {socket.gethostname()}. Copy it there.")
+        if not any(Path(model.folder).glob("*.safetensors")):
+            raise BadInputError(
+                f"{model.folder} has no .safetensors file. To serve, give the whole checkpoint."
+            )
         return Path(model.folder)
 
     from huggingface_hub import snapshot_download

@@ -30,8 +30,7 @@ class RankActor(Worker):
         from orchestrator.engine.rank import Rank
 
         torch.set_num_threads(1)
-        best = spec.plan.best
-        config = EngineConfig(checkpoint, spec.plan.model, best.layout, best.settings)
+        config = EngineConfig.of(spec.plan, checkpoint)
         self._rank = Rank(config, rendezvous, rank)
         # Torch's modules alone make a full collection take longer than a decode step.
         gc.freeze()

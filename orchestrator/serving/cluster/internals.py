@@ -1,5 +1,7 @@
 """Every use that serving makes of Ray's private API, so that a new Ray is checked in one place."""
 
+from typing import Any
+
 import ray
 
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}
@@ -31,6 +33,14 @@ def serve_address() -> tuple[str, int] | None:
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return (client.http_config.host, client.http_config.port) if client else None
+
+
+def serve_proxies() -> list[Any]:
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    proxies: dict[str, Any] = ray.get(client._controller.get_proxies.remote()) if client else {}
+    return list(proxies.values())
 
 
 def store(key: str, value: bytes | None) -> None:

@@ -20,13 +20,18 @@ QUIET_LOGS = {"enable_access_log": False}
 
 # Admission has bounded the requests already, so Serve's own limit must never hold one back.
 UNBOUNDED = 100_000
+_STOP_S = 5.0
 
 _thread = ThreadPoolExecutor(1, "serve")
 
 
-async def deploy(slots: list[Slot], supervisor: Any) -> None:
+async def deploy(slots: list[Slot], supervisor: Any, drain_timeout_s: float) -> None:
     targets = [
-        serve.RunTarget(_deployment(slot).bind(slot.spec, supervisor), slot.name, route_prefix=None)
+        serve.RunTarget(
+            _deployment(slot, drain_timeout_s).bind(slot.spec, supervisor),
+            slot.name,
+            route_prefix=None,
+        )
         for slot in slots
     ]
     await _call(lambda: serve.run_many(targets, wait_for_applications_running=False))
@@ -48,7 +53,7 @@ async def names() -> set[str]:
     return set((await _call(serve.status)).applications)
 
 
-def _deployment(slot: Slot) -> Any:
+def _deployment(slot: Slot, drain_timeout_s: float) -> Any:
     site = slot.site
     return serve.deployment(Replica).options(
         name=REPLICA_DEPLOYMENT,
@@ -60,7 +65,7 @@ def _deployment(slot: Slot) -> Any:
         max_constructor_retry_count=STARTS,
         health_check_period_s=0.5,
         graceful_shutdown_wait_loop_s=0.05,
-        graceful_shutdown_timeout_s=5,
+        graceful_shutdown_timeout_s=max(drain_timeout_s, _STOP_S),
         logging_config=QUIET_LOGS,
     )
 

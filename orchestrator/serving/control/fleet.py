@@ -45,10 +45,17 @@ class Fleet:
 
     def hear(self, record: ReplicaRecord, now_s: float) -> None:
         slot = self.slots[record.slot]
-        if any(failure.replica == record.id and failure.reported for failure in self.failures):
+        has_failed = any(one.replica == record.id and one.reported for one in self.failures)
+        if has_failed or record.id == slot.relieved:
             return
         if slot.record and slot.record.id != record.id:
-            self.fail(slot.vanished(), now_s)
+            if not slot.is_beating(now_s):
+                self.fail(slot.vanished(), now_s)
+            elif record.state == "ready":
+                self.doubt(slot.record.id)
+                slot.record, slot.relieved = None, slot.record.id
+            else:
+                return
         before = slot.record
         slot.hear(record, now_s)
         if record.state != "ready":
@@ -97,4 +104,8 @@ class Fleet:
         for slot in self.slots.values():
             if slot.record and now_s - slot.since_s > SILENCE_S:
                 self.fail(slot.vanished(), now_s)
+        current = {slot.record.id for slot in self.slots.values() if slot.record}
+        for replica, lane in list(self.router.lanes.items()):
+            if replica not in current and not lane.in_flight:
+                self.router.close_lane(replica)
         self.router.tick(set(self.slots), now_s)

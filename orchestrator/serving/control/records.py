@@ -21,6 +21,7 @@ class ReplicaRecord:
     info: EngineInfo = field(default_factory=EngineInfo)
     stats: EngineStats = field(default_factory=EngineStats)
     warnings: tuple[str, ...] = ()
+    pid: int | None = None
 
 
 @dataclass(frozen=True)

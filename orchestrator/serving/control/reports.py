@@ -56,6 +56,7 @@ def _replica(model: str, slot: Slot) -> Json:
         "id": record.id if record else slot.name,
         "model": model,
         "state": slot.state,
+        "pid": record and record.pid,
         "detail": record.detail if record else f"reserving {slot.site}",
         "layout": asdict(best.layout),
         "ranks": [asdict(rank) for rank in info.ranks],

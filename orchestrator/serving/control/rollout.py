@@ -112,7 +112,8 @@ class Rollout:
             slots = [self._add_slot(spec, site) for site in sites]
             if slots:
                 self._save()
-                await applications.deploy(slots, self._supervisor)
+                drain_timeout_s = self._fleet.options.drain_timeout_s
+                await applications.deploy(slots, self._supervisor, drain_timeout_s)
                 await until(lambda: all(slot.began_at_s for slot in slots), _RESERVATION_S)
         return slots
 

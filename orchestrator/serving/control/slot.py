@@ -13,6 +13,7 @@ from orchestrator.serving.options import ReplicaSpec
 
 STARTS = 3
 SILENCE_S = 10.0
+_MISSED_BEATS_S = 2.0
 _BACKOFF_S = (0.0, 2.0, 8.0)
 
 State = Literal["placing", "starting", "ready", "draining"]
@@ -20,7 +21,10 @@ State = Literal["placing", "starting", "ready", "draining"]
 
 @dataclass(eq=False)
 class Slot:
-    """`since_s` is the last heartbeat, or else when the slot came to be without a replica."""
+    """`since_s` is the last heartbeat, or else when the slot came to be without a replica.
+
+    To empty a node, Serve starts a second replica beside the first, which is then `relieved`.
+    """
 
     name: str
     spec: ReplicaSpec
@@ -32,6 +36,7 @@ class Slot:
     gave_up: str | None = None
     began_at_s: float = 0.0
     has_served: bool = False
+    relieved: str | None = None
 
     @property
     def state(self) -> State:
@@ -43,6 +48,9 @@ class Slot:
     def backoff_s(self) -> float | None:
         """How long its next replica waits before it starts; None if it must not."""
         return None if self.gave_up or self.draining else _BACKOFF_S[self.failed_starts]
+
+    def is_beating(self, now_s: float) -> bool:
+        return now_s - self.since_s < _MISSED_BEATS_S
 
     def hear(self, record: ReplicaRecord, now_s: float) -> None:
         if self.record is None:

@@ -196,8 +196,8 @@ class Steward:
 
     async def _size(self, now_s: float) -> int:
         fleet, scaling = self.fleet, self.fleet.options.scaling
-        lanes = list(fleet.router.lanes.values())
-        if not scaling or not lanes or len(fleet.ready) < len(fleet.slots):
+        lanes = [lane for lane in fleet.router.lanes.values() if lane.is_open]
+        if not scaling or not lanes or len(lanes) < len(fleet.slots):
             return self.wanted
         self._scaler = self._scaler or Scaler(scaling)
         since_s = max(self._steady_since_s, now_s - scaling.up_delay_s)

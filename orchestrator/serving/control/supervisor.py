@@ -18,6 +18,7 @@ from ray.exceptions import RayActorError
 from orchestrator import api
 from orchestrator.discovery.ray_nodes import NAMESPACE
 from orchestrator.serving.cluster import internals
+from orchestrator.serving.cluster.stalled_readers import keep_dropping_stalled_readers
 from orchestrator.serving.control import applications, reports
 from orchestrator.serving.control.fleet import Fleet
 from orchestrator.serving.control.metrics import Labels, Metrics
@@ -191,6 +192,7 @@ class Supervisor:
 
     def _wake(self) -> None:
         self._spawn(self._tick())
+        self._spawn(keep_dropping_stalled_readers())
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         if not (saved := restarted and internals.recall(_STATE_KEY)):
             return

@@ -2,12 +2,13 @@
 
 import hashlib
 import hmac
+import re
 from dataclasses import dataclass
 from typing import Self
 
 from starlette.datastructures import Headers
 
-from orchestrator.serving.options import Endpoint
+from orchestrator.serving.options import Endpoint, is_loopback
 from orchestrator.serving.wire import ApiError
 
 
@@ -32,9 +33,14 @@ class Access:
             _require(self.api_digest, authorization, "API key")
         elif path.startswith("/admin/") and self.admin_digest:
             _require(self.admin_digest, authorization, "admin key")
-        elif path.startswith("/admin/") and not self.is_loopback:
+        elif path.startswith("/admin/") and not (self.is_loopback and _names_loopback(headers)):
             message = "Admin routes are off on a public address. Start the server with --admin-key."
             raise ApiError(403, message)
+
+
+def _names_loopback(headers: Headers) -> bool:
+    """A reverse proxy, or a web page whose name resolves to loopback, sends its own name."""
+    return is_loopback(re.sub(r":[0-9]*$", "", headers.get("host", "localhost")).strip("[]"))
 
 
 def _digest(key: bytes) -> bytes:

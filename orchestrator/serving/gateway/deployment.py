@@ -6,6 +6,7 @@ from typing import Any
 from ray import serve
 
 from orchestrator.serving.cluster import internals
+from orchestrator.serving.cluster.internals import ON_HEAD_NODE
 from orchestrator.serving.control.applications import QUIET_LOGS, UNBOUNDED
 from orchestrator.serving.control.records import Owner
 from orchestrator.serving.control.supervisor import find_or_start_supervisor
@@ -41,7 +42,8 @@ def front_application(access: Access, gateways: int, models: list[ModelOptions] 
     deployment = serve.deployment(serve.ingress()(Gateway)).options(
         name="Gateway",
         num_replicas=gateways,
-        ray_actor_options={"num_cpus": 0},
+        # A gateway holds what a stream resumes from, so it must not die with a worker node.
+        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE},
         max_ongoing_requests=UNBOUNDED,
         max_constructor_retry_count=1 if models else 3,
         health_check_period_s=2,

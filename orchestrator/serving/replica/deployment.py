@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -51,7 +52,9 @@ class Replica:
         context = serve.get_replica_context()
         self._spec = spec
         self._supervisor = supervisor
-        self._record = ReplicaRecord(context.replica_id.unique_id, context.app_name)
+        self._record = ReplicaRecord(
+            context.replica_id.unique_id, context.app_name, pid=os.getpid()
+        )
         self._failure: Failure | None = None
         self._engine = _engine_for(spec)
         self._health = Health(self._engine, spec)

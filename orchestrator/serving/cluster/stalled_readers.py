@@ -1,0 +1,50 @@
+"""Has the kernel drop clients that stop reading.
+
+Serve's proxy buffers a response without limit and hides that from the gateway, and it takes no
+middleware. So the option is set on its listening socket, from which each connection inherits it.
+"""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any
+
+import psutil
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from orchestrator.serving.cluster import internals
+
+STALL_LIMIT_S = 30
+_POLL_S = 2.0
+
+
+async def keep_dropping_stalled_readers() -> None:
+    """Proxies come and go with their nodes."""
+    limited: set[Any] = set()
+    while hasattr(socket, "TCP_USER_TIMEOUT"):
+        with contextlib.suppress(RayError, RayServeException):
+            proxies = set(await asyncio.to_thread(internals.serve_proxies))
+            limited &= proxies
+            for proxy in proxies - limited:
+                address = await asyncio.to_thread(internals.serve_address)
+                if address and await proxy.__ray_call__.remote(_limiter(address[1])):
+                    limited.add(proxy)
+        await asyncio.sleep(_POLL_S)
+
+
+def _limiter(port: int) -> Any:
+    # A closure travels by value, so the proxy need not import this package.
+    def limit(_: object) -> bool:
+        found = [one for one in psutil.Process().net_connections("tcp") if one.laddr.port == port]
+        for one in found:
+            with (
+                contextlib.suppress(OSError),
+                socket.fromfd(one.fd, one.family, one.type) as duplicate,
+            ):
+                duplicate.setsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_LIMIT_S * 1000
+                )
+        return bool(found)
+
+    return limit

@@ -1,0 +1,12 @@
+"""Real plans of shipped models, for tests that start nothing."""
+
+from functools import cache
+
+from orchestrator import api
+
+SMALL = "Qwen/Qwen3-8B"
+
+
+@cache
+def plan(model=SMALL, devices="1xH100", layout="tp=1", **options):
+    return api.plan(model, devices, layout=layout, **options)

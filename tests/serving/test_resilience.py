@@ -1,0 +1,117 @@
+"""Failures and changes of layout, on a real Ray cluster. The tests share it, in order."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from orchestrator.bench import Agents, run_load
+from tests.serving import chaos
+from tests.serving.checkpoints import Reference
+from tests.serving.server import eventually, is_gone, run
+
+pytestmark = pytest.mark.slow
+
+PLACES = 4
+
+
+@pytest.fixture(scope="module")
+def stage(tiny):
+    with chaos.stage(tiny, "--max-num-seqs", PLACES, "--max-queue", 4) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(stage):
+    return stage[1]
+
+
+@pytest.fixture(scope="module")
+def stalled_reader(server):
+    """Opened first, so that the server's patience runs out while other tests run."""
+    body = {"prompt": "a", "max_tokens": 500, "logprobs": 20, "stream": True, "ignore_eos": True}
+    data = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        connection.connect(("127.0.0.1", server.port))
+        connection.sendall((head + data).encode())
+        eventually(lambda: server.metric("requests_total") == 1)
+        yield connection
+
+
+def is_held_by_server(connection):
+    address = connection.getsockname()
+    return any(one.raddr and one.raddr[:2] == address for one in psutil.net_connections("tcp"))
+
+
+def test_conversations_keep_their_replica_across_two_gateways(server, stalled_reader):
+    assert is_held_by_server(stalled_reader)
+    before = server.metric("requests_total", outcome="success")
+    load = Agents(agents=4, turns=5, input_len=640, turn_len=64, output_len=8, groups=4)
+    samples = run_load(server.url, load, seed=0).samples
+    later = [sample for sample in samples if sample.turn]
+    best_possible = sum(sample.prompt_tokens - load.turn_len for sample in later)
+    assert len(later) == 16 and not any(sample.error for sample in samples)
+    assert sum(sample.cached_tokens for sample in later) >= 0.9 * best_possible
+    served = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
+    assert len({line["replica"] for line in served[2:]}) == 2
+    # The load generator asks for one token more, to learn the vocabulary.
+    eventually(lambda: server.metric("requests_total", outcome="success") == before + 21, 30)
+
+
+def test_two_gateways_share_one_bounded_queue(server):
+    batches = [server.events(prompt="a", n=PLACES, max_tokens=4000, ignore_eos=True) for _ in "ab"]
+    for batch in batches:
+        next(batch)
+    with ThreadPoolExecutor(10) as pool:
+        body = {"prompt": "b", "max_tokens": 1}
+        asked = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(10)]
+        eventually(lambda: sum(one.done() for one in asked) >= 6)
+        for batch in batches:
+            batch.close()
+    responses = [one.result() for one in asked]
+    assert sorted(one.status_code for one in responses) == [200] * 4 + [429] * 6
+    assert all(one.headers["retry-after"] for one in responses if one.status_code == 429)
+    eventually(lambda: server.metric("requests_total", outcome="shed") == 6, 30)
+
+
+def test_a_stalled_reader_is_dropped(stalled_reader):
+    eventually(lambda: not is_held_by_server(stalled_reader), 120)
+
+
+def test_no_request_fails_in_chaos(stage, server):
+    before = server.metric("requests_total", outcome="success")
+    report = chaos.run(*stage, requests=30, kills=1, layouts=1)
+    assert (report.failures, report.wrong_answers) == ([], [])
+    assert report.resumed >= 2
+    counted = before + 30 + report.requests
+    eventually(lambda: server.metric("requests_total", outcome="success") == counted, 30)
+    server.until_idle()
+
+
+def test_a_plan_that_needs_more_devices_changes_nothing(server):
+    replicas = server.ready_replicas
+    result = run("apply", "--layout", "tp=4,replicas=2", "--url", server.url)
+    assert result.returncode and "devices" in result.stderr
+    assert [one["id"] for one in server.ready_replicas] == [one["id"] for one in replicas]
+
+
+def test_one_replica_runs_across_two_nodes(server, tiny):
+    result = run("apply", "--layout", "tp=4,dcp=4", "--allow-downtime", "--url", server.url)
+    assert "Now serving tp=4,dcp=4" in result.stdout, result.stderr
+    (replica,) = server.ready_replicas
+    nodes = [rank["node"] for rank in replica["ranks"]]
+    assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
+    prompt = list(range(500, 570))
+    ids = server.complete(prompt, 8, return_token_ids=True)["choices"][0]["token_ids"]
+    assert ids == Reference(tiny).logprobs(prompt, ids).argmax(-1).tolist()
+
+
+def test_stopping_leaves_no_rank_and_no_placement_group(stage, server):
+    ranks = [psutil.Process(rank["pid"]) for one in server.ready_replicas for rank in one["ranks"]]
+    assert ranks and server.stop() == 0
+    eventually(lambda: all(map(is_gone, ranks)), 30)
+    assert stage[0].report()["placement_groups"] == []
