@@ -36,12 +36,11 @@ def on_private_ray(
     for model in models:
         planned(model)
     say("Starting a private Ray")
-    # This variable keeps Ray on loopback, on Linux too.
-    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **private.NO_REPORTS}
+    os.environ |= private.ON_LOOPBACK | private.NO_REPORTS
     os.environ |= private.token_environment() | private.FAST_SERVE
     os.environ.pop("RAY_ADDRESS", None)
     cores = {"CPU": sum(map(_cores, models))}
-    node = private.PrivateNode(private.RAY_PROGRAM, os.environ, cores, relay_logs=verbose)
+    node = private.PrivateNode(os.environ, cores, relay_logs=verbose)
     try:
         import ray
 

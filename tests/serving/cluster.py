@@ -24,9 +24,8 @@ print(json.dumps({
 
 class Cluster:
     def __init__(self, env):
-        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        self.env = {**os.environ, **loopback, **private.NO_REPORTS, **private.token_environment()}
-        self.env |= env
+        self.env = {**os.environ, **private.ON_LOOPBACK, **private.NO_REPORTS}
+        self.env |= private.token_environment() | env
         self.nodes = {}
 
     @classmethod
@@ -53,7 +52,6 @@ class Cluster:
             "NODE_NAME": name,
         }
         self.nodes[name] = private.PrivateNode(
-            private.RAY_PROGRAM,
             self.env | declared | (env or {}),
             {name: count for name, count in resources.items() if name not in gpus},
             head=self.address if self.nodes else None,

@@ -7,14 +7,23 @@ import site
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.serving.guarded import GuardedProcess, scratch_folder
 from orchestrator.spec.errors import StartError
 
 LOOPBACK = "127.0.0.1"
-RAY_PROGRAM = (sys.executable, "-m", "ray.scripts.scripts")
+# The switch that keeps Ray on loopback, on Linux too.
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# That switch also makes `ray start` refuse to add a node, even one on the same machine.
+_JOIN_ON_LOOPBACK = f"""
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda *_: "{LOOPBACK}"
+main()
+"""
 
 _USER_ENVIRONMENT = "ORCHESTRATOR_USER_ENVIRONMENT"
 _START_S = 120.0
@@ -51,18 +60,29 @@ class PrivateNode:
 
     def __init__(
         self,
-        program: Sequence[str],
         env: Mapping[str, str],
         resources: Mapping[str, int],
         address: str = LOOPBACK,
         head: str | None = None,
         relay_logs: bool = True,
+        python: str = sys.executable,
     ) -> None:
         scratch = scratch_folder()
         port = free_port(address)
         self.address = head or (f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
         role = [f"--address={head}"] if head else _head_arguments(port, scratch)
-        command = [*program, "start", "--block", *role, *_node_arguments(resources, address)]
+        program = ["-m", "ray.scripts.scripts"]
+        if address == LOOPBACK:
+            env = {**env, **ON_LOOPBACK}
+            program = ["-c", _JOIN_ON_LOOPBACK] if head else program
+        command = [
+            python,
+            *program,
+            "start",
+            "--block",
+            *role,
+            *_node_arguments(resources, address),
+        ]
         command.append(f"--include-log-monitor={relay_logs}")
         self.process = GuardedProcess(command, _daemon_environment(env, scratch), scratch)
 

@@ -5,13 +5,14 @@ import contextlib
 import os
 import re
 import signal
+import sys
 from collections.abc import Mapping
 from typing import cast
 
 import psutil
 import ray
 
-from orchestrator.serving.cluster.private import RAY_PROGRAM, PrivateNode
+from orchestrator.serving.cluster.private import PrivateNode
 from orchestrator.serving.cluster.worker import Worker
 from orchestrator.serving.guarded import GuardedProcess, scratch_folder
 from orchestrator.serving.options import ReplicaSpec
@@ -53,11 +54,12 @@ class HostActor(Worker):
         vLLM's TPU executor claims every TPU node of the Ray that it joins, so it gets its own.
         """
         python = installation.interpreter(installation.find_program(spec.vllm_program))
-        program = (str(python), *RAY_PROGRAM[1:]) if python else RAY_PROGRAM
         address = ray.util.get_node_ip_address()
         resources = {"TPU": int(ray.get_runtime_context().get_assigned_resources()["TPU"])}
         env = _environment(spec, env, alone=False)
-        self._slice_node = PrivateNode(program, env, resources, address, head)
+        self._slice_node = PrivateNode(
+            env, resources, address, head, python=str(python or sys.executable)
+        )
         self._slice_node.wait_until_up()
         return self._slice_node.address
 
