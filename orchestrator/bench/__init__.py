@@ -5,11 +5,16 @@
 
 from orchestrator.bench.client import Target
 from orchestrator.bench.driver import measure, run_load
+from orchestrator.bench.evaluation import Evaluation, Exam, evaluate
 from orchestrator.bench.loads import Agents, Fixed, Load, Trace
+from orchestrator.bench.questions import read_questions
+from orchestrator.bench.run_file import load_run, save_run
 from orchestrator.bench.runs import Run, Sample, Summary
 
 __all__ = [
     "Agents",
+    "Evaluation",
+    "Exam",
     "Fixed",
     "Load",
     "Run",
@@ -17,6 +22,10 @@ __all__ = [
     "Summary",
     "Target",
     "Trace",
+    "evaluate",
+    "load_run",
     "measure",
+    "read_questions",
     "run_load",
+    "save_run",
 ]

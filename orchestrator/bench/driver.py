@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any, TypedDict, Unpack
 from orchestrator.bench.client import Client, RequestError, Target, connect
 from orchestrator.bench.handshake import Dialect, find_dialect, find_model, refusal
 from orchestrator.bench.loads import Agents, Conversation, Load, Passage
-from orchestrator.bench.pacing import Pace, run_paced
+from orchestrator.bench.pacing import OnProgress, Pace, run_paced
 from orchestrator.bench.prompts import ChatTranscript, TokenTranscript, Writer
 from orchestrator.bench.runs import Run, Sample
 from orchestrator.bench.stream import Answer
@@ -20,9 +20,6 @@ from orchestrator.planner.assumptions import check_ranges
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.units import counted
 from orchestrator.spec.workload import PartialWorkload
-
-OnProgress = Callable[[int, int, Sample | None], None]
-"""Takes the requests that have ended, those in all, and the one that just ended."""
 
 _BUSY_SHARE = 0.8
 _LATE_S = 0.1
@@ -110,7 +107,7 @@ class _Driver:
         self._load = load
         self._on_progress = on_progress or (lambda *_: None)
         self._began_s = 0.0
-        self._cut_short = 0
+        self._errors = self._cut_short = 0
         self.samples: list[Sample] = []
 
     async def prime(self) -> None:
@@ -125,7 +122,7 @@ class _Driver:
     async def run(self, seed: int) -> Pace:
         conversations = enumerate(self._load.conversations(seed))
         jobs = ((one.start_s, partial(self._converse, n, one)) for n, one in conversations)
-        self._on_progress(0, self._load.requests, None)
+        self._on_progress(0, self._load.requests, 0)
         self._began_s = time.perf_counter()
         return await run_paced(jobs, self._load.clients)
 
@@ -142,9 +139,10 @@ class _Driver:
             context += sum(passage.tokens for passage in passages)
             fields = self._fields | transcript.ask(passages) | {"max_tokens": output_len}
             sample, answer = await self._ask(fields, turn, context)
+            self._errors += bool(sample.error)
             self._cut_short += not sample.error and sample.output_tokens < output_len
             self.samples.append(sample)
-            self._on_progress(len(self.samples), self._load.requests, sample)
+            self._on_progress(len(self.samples), self._load.requests, self._errors)
             if turn + 1 < len(conversation.turns):
                 stand_in = Passage(f"reply {number}.{turn}", sample.output_tokens or output_len)
                 transcript.hear(answer.text, answer.token_ids, stand_in)

@@ -53,8 +53,8 @@ class Fixed:
     cached_fraction: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_counts(MOST_TOKENS, input_len=self.input_len, output_len=self.output_len)
-        _check_counts(MOST_REQUESTS, requests=self.requests)
+        check_counts(MOST_TOKENS, input_len=self.input_len, output_len=self.output_len)
+        check_counts(MOST_REQUESTS, requests=self.requests)
         _check_pace(self.concurrency, self.request_rate)
         if not 0 <= self.cached_fraction <= 1:
             raise BadInputError(
@@ -116,7 +116,7 @@ class Trace:
         _check_pace(self.concurrency, self.request_rate)
         if not self.records:
             raise BadInputError("The trace has no requests.")
-        _check_counts(MOST_TOKENS, trace=max(record.input_length for record in self.records))
+        check_counts(MOST_TOKENS, trace=max(record.input_length for record in self.records))
         if not (self.concurrency or self.request_rate or self._is_timed):
             raise BadInputError(
                 "The trace has requests without a timestamp. Give --concurrency or --request-rate."
@@ -189,8 +189,8 @@ class Agents:
     primer = ()
 
     def __post_init__(self) -> None:
-        _check_counts(MOST_REQUESTS, agents=self.agents, turns=self.turns, groups=self.groups)
-        _check_counts(
+        check_counts(MOST_REQUESTS, agents=self.agents, turns=self.turns, groups=self.groups)
+        check_counts(
             MOST_TOKENS,
             input_len=self.input_len,
             turn_len=self.turn_len,
@@ -272,7 +272,7 @@ def _pace(clients: int | None, rate: float | None) -> str:
     return counted(clients, "client") if clients else f"{rate:.3g}/s"
 
 
-def _check_counts(most: int, **counts: int) -> None:
+def check_counts(most: int, **counts: int) -> None:
     for name, count in counts.items():
         if type(count) is not int or not 1 <= count <= most:
             option = "--" + name.replace("_", "-")
@@ -283,7 +283,7 @@ def _check_pace(concurrency: int | None, rate: float | None) -> None:
     if concurrency is not None and rate is not None:
         raise BadInputError("Give --concurrency or --request-rate, not both.")
     if concurrency is not None:
-        _check_counts(MOST_REQUESTS, concurrency=concurrency)
+        check_counts(MOST_REQUESTS, concurrency=concurrency)
     if rate is not None and not 1e-6 <= rate <= 1e7:
         raise BadInputError(f"--request-rate must be from 0.000001 to 10,000,000, not {rate}.")
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 Job = Callable[[], Coroutine[Any, Any, None]]
+OnProgress = Callable[[int, int, int], None]
+"""Takes the requests that have ended, those in all, and those that failed."""
 
 _WANTED_SOCKETS = 1 << 16
 

@@ -4,10 +4,16 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from orchestrator.spec.workload import Workload
+
+# The bounds apply when a file is read.
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Tokens = Annotated[int, Field(ge=0, le=1 << 40)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,13 +24,13 @@ class Sample:
     """
 
     turn: int
-    sent_s: float
-    latency_s: float
-    ttft_s: float = 0.0
-    longest_gap_s: float = 0.0
-    prompt_tokens: int = 0
-    cached_tokens: int | None = None
-    output_tokens: int = 0
+    sent_s: Seconds
+    latency_s: Seconds
+    ttft_s: Seconds = 0.0
+    longest_gap_s: Seconds = 0.0
+    prompt_tokens: Tokens = 0
+    cached_tokens: Tokens | None = None
+    output_tokens: Tokens = 0
     error: str | None = None
 
     @property
@@ -81,9 +87,17 @@ class Run:
     interrupted: bool = False
 
     @property
+    def requests(self) -> int:
+        return len(self.samples)
+
+    @property
+    def errors(self) -> list[str]:
+        return [sample.error for sample in self.samples if sample.error]
+
+    @property
     def failures(self) -> list[tuple[str, int]]:
         """Each cause with its count, the commonest first."""
-        return Counter(sample.error for sample in self.samples if sample.error).most_common()
+        return Counter(self.errors).most_common()
 
     @cached_property
     def summary(self) -> Summary:

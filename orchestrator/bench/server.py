@@ -5,7 +5,6 @@ import contextlib
 import os
 import secrets
 import signal
-import socket
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import wait
@@ -13,6 +12,7 @@ from concurrent.futures import wait
 from orchestrator import api
 from orchestrator.bench.client import RequestError, Target, connect
 from orchestrator.bench.stream import one_line
+from orchestrator.serving.cluster.private import free_port
 from orchestrator.serving.guarded import GuardedProcess, scratch_folder
 from orchestrator.spec.errors import StartError
 from orchestrator.spec.plan import Plan
@@ -40,12 +40,6 @@ def served(plan: Plan, serve_arguments: Sequence[str] = ()) -> Iterator[Target]:
         yield target
     finally:
         _stop(process)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 async def _until_ready(process: GuardedProcess, target: Target, replicas: int) -> None:

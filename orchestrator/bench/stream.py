@@ -46,7 +46,7 @@ class Answer:
             if line.startswith(b"data:") and payload not in (b"[DONE]", b""):
                 try:
                     self._read(from_json(payload), now_s)
-                except (ValueError, TypeError, AttributeError, LookupError):
+                except (ValueError, TypeError, AttributeError, LookupError, OverflowError):
                     shown = one_line(payload[:80].decode(errors="replace"))
                     raise StreamError(f"the server sent an unreadable event: {shown}") from None
 

@@ -8,9 +8,11 @@ import typer
 
 from orchestrator import __version__
 from orchestrator.cli.apply import apply
+from orchestrator.cli.bench import bench
 from orchestrator.cli.plan import plan
 from orchestrator.cli.serve import serve
 from orchestrator.cli.status import status
+from orchestrator.cli.tune import tune
 from orchestrator.spec.errors import OrchestratorError
 
 app = typer.Typer(
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan, serve, status, apply):
+for command in (plan, serve, status, apply, bench, tune):
     app.command()(command)
 
 

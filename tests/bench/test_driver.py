@@ -189,7 +189,7 @@ def test_cancelling_returns_the_run_so_far():
         return await silent(request) if number > 3 else None
 
     async def cancelled(url):
-        def on_progress(done, total, sample):
+        def on_progress(done, total, errors):
             if done == 3:
                 task.cancel()
 

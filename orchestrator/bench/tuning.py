@@ -1,0 +1,126 @@
+"""Serves a plan's best few layouts in turn, and lets the measurements choose."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.bench.client import Target
+from orchestrator.bench.driver import run_load
+from orchestrator.bench.journal import Journal
+from orchestrator.bench.loads import Fixed, Load, check_counts
+from orchestrator.bench.pacing import OnProgress
+from orchestrator.bench.runs import Run
+from orchestrator.bench.server import served
+from orchestrator.bench.verdict import Trial, Tuning, decide
+from orchestrator.planner.latency.calibrate import probe_workloads
+from orchestrator.spec.errors import BadInputError, OrchestratorError
+from orchestrator.spec.plan import Candidate, Plan, Rejection
+
+SERVED_ENGINES = ("builtin", "vllm")
+
+_MOST_LAYOUTS = 1000
+_PROBE_ROUNDS, _FEWEST_PROBE_REQUESTS = 2, 3
+_WARM_UP_TOKENS, _WARM_UP_CLIENTS = 32, 4
+
+Progress = Callable[[], AbstractContextManager[OnProgress | None]]
+
+
+def tune(
+    plan: Plan,
+    load: Load,
+    folder: str | os.PathLike[str],
+    *,
+    layouts: int = 3,
+    serve_arguments: Sequence[str] = (),
+    say: Callable[[str], None] = lambda _: None,
+    progress: Progress = contextlib.nullcontext,
+) -> Tuning:
+    """Measures `layouts` of the plan's candidates. Runs found in `folder` are not repeated.
+
+    A layout that does not start, or fails requests, gives its place to the next. After as many
+    failures as `layouts`, no more stand in. Raises OrchestratorError if no layout works.
+    """
+    check_counts(_MOST_LAYOUTS, layouts=layouts)
+    if plan.engine.name not in SERVED_ENGINES:
+        raise BadInputError(f"tune runs builtin or vllm, not {plan.engine.name}.")
+    bench = _Bench(plan, load, Journal(Path(folder), plan, load), serve_arguments, say, progress)
+    trials: list[Trial] = []
+    skipped: list[Rejection] = []
+    for candidate in shortlist(plan.candidates)[: 2 * layouts]:
+        if len(trials) == layouts:
+            break
+        try:
+            trials.append(bench.trial(candidate))
+        except OrchestratorError as error:
+            skipped.append(Rejection(candidate.layout, str(error)))
+            say(f"Skipping {candidate.layout}. {error}")
+    if not trials:
+        causes = (f"  {rejection.layout}: {rejection.reason}" for rejection in skipped)
+        raise OrchestratorError("\n".join(["No layout could be measured.", *causes]))
+    return decide(plan, trials, skipped)
+
+
+def shortlist(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The planner's order, but its runner-up is the best that takes the other side on DCP."""
+    best, *others = candidates
+    rival = next((c for c in others if (c.layout.dcp > 1) != (best.layout.dcp > 1)), None)
+    return [best, *sorted(others, key=lambda candidate: candidate is not rival)]
+
+
+@dataclass(frozen=True)
+class _Bench:
+    plan: Plan
+    load: Load
+    journal: Journal
+    serve_arguments: Sequence[str]
+    say: Callable[[str], None]
+    progress: Progress
+
+    def trial(self, candidate: Candidate) -> Trial:
+        layout, loads = candidate.layout, [self.load, *self._probes(candidate)]
+        runs = {n: run for n in range(len(loads)) if (run := self.journal.find(layout, n))}
+        if len(runs) == len(loads):
+            self.say(f"{layout} was measured before.")
+            return Trial(candidate, runs[0], tuple(runs.values())[1:])
+
+        self.say(f"Starting {layout}")
+        with served(replace(self.plan, candidates=(candidate,)), self.serve_arguments) as target:
+            self._send(target, _warm_up(candidate), candidate)
+            for number in sorted(set(range(len(loads))) - set(runs)):
+                self.say(f"  {'Probe' if number else 'Load'}: {loads[number]}")
+                run = runs[number] = self._send(target, loads[number], candidate)
+                self.journal.keep(layout, number, run)
+                if run.errors:
+                    share = f"{len(run.errors):,} of {run.requests:,}"
+                    raise OrchestratorError(f"{share} requests failed: {run.failures[0][0]}")
+        return Trial(candidate, runs[0], tuple(runs[n] for n in range(1, len(loads))))
+
+    def _probes(self, candidate: Candidate) -> Iterator[Fixed]:
+        for workload in probe_workloads(self.plan, candidate):
+            requests = _PROBE_ROUNDS * (workload.concurrency or 1)
+            yield Fixed.of(workload, max(_FEWEST_PROBE_REQUESTS, requests))
+
+    def _send(self, target: Target, load: Load, candidate: Candidate) -> Run:
+        workload = self.plan.workload
+        with self.progress() as on_progress:
+            run = run_load(
+                target,
+                load,
+                label=str(candidate.layout),
+                ttft_ms=workload.ttft_ms,
+                tpot_ms=workload.tpot_ms,
+                on_progress=on_progress,
+            )
+        if run.interrupted:
+            raise KeyboardInterrupt
+        return run
+
+
+def _warm_up(candidate: Candidate) -> Fixed:
+    """Reaches every attention group, so that no run pays for an engine's first batch."""
+    tokens = max(1, min(_WARM_UP_TOKENS, candidate.settings.max_model_len // 2))
+    clients = _WARM_UP_CLIENTS * candidate.layout.replicas * candidate.layout.dp
+    return Fixed(tokens, max(1, tokens // 4), clients, clients)

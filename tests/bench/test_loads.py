@@ -1,0 +1,80 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from tokenizers import Tokenizer
+
+from orchestrator import BadInputError
+from orchestrator.bench import Agents, Fixed, Trace
+from orchestrator.bench.loads import Passage
+from orchestrator.bench.prompts import Writer
+from orchestrator.discovery.traces import TracedRequest, read_trace
+
+small = st.integers(1, 5)
+
+
+def prompt_lengths(load):
+    for conversation in load.conversations(0):
+        context = 0
+        for turn in conversation.turns:
+            context += sum(passage.tokens for passage in turn.passages)
+            yield context
+            context += turn.output_len
+
+
+def starts_s(load, seed=0):
+    return [conversation.start_s for conversation in load.conversations(seed)]
+
+
+def test_arrivals_are_poisson_at_exactly_the_rate():
+    load = Fixed(1, 1, requests=4001, request_rate=8)
+    gaps_s = [later - earlier for earlier, later in pairwise(starts_s(load))]
+    assert sum(gaps_s) == pytest.approx(500)
+    assert stats.kstest(gaps_s, stats.expon(scale=1 / 8).cdf).pvalue > 0.05
+    assert starts_s(load) == starts_s(load) != starts_s(load, seed=1)
+
+
+@given(st.integers(1, 2000), st.floats(0, 1))
+def test_a_fixed_prompt_has_its_length_and_always_a_token_of_its_own(input_len, cached_fraction):
+    load = Fixed(input_len, 1, 2, cached_fraction=cached_fraction)
+    assert list(prompt_lengths(load)) == [input_len] * 2
+    first, second = (one.turns[0].passages[-1] for one in load.conversations(0))
+    assert first.tokens >= 1 and first.name != second.name
+
+
+@given(small, small, st.integers(1, 99), st.integers(1, 99), st.integers(1, 99), small)
+def test_the_planner_is_told_what_the_agents_send(agents, turns, shared, added, output, groups):
+    load = Agents(agents, turns, shared, added, output, groups)
+    lengths, workload = list(prompt_lengths(load)), load.workload
+    assert len(lengths) == load.requests
+    assert abs(workload.input_len - sum(lengths) / len(lengths)) <= 0.5
+    assert workload.longest_len == max(lengths) + output
+
+
+def test_the_real_trace_keeps_its_lengths_and_times(reference_data):
+    records = read_trace(reference_data / "traces/mooncake-conversation-2000.jsonl")
+    assert list(prompt_lengths(Trace(records))) == [record.input_length for record in records]
+    assert starts_s(Trace(records)) == [record.timestamp / 1000 for record in records]
+    assert starts_s(Trace(records, request_rate=100))[-1] == pytest.approx(19.99)
+    assert not any(starts_s(Trace(records, concurrency=4)))
+
+
+def test_a_trace_without_times_needs_a_pace():
+    records = [TracedRequest(input_length=5, output_length=5)] * 3
+    assert starts_s(Trace(records, request_rate=2))[-1] == 1
+    with pytest.raises(BadInputError, match="--concurrency or --request-rate"):
+        Trace(records)
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_passages_of_one_name_begin_alike(length, longer_by):
+    writer = Writer(seed=3, vocab_size=32_000)
+    short, long = (writer.ids([Passage("a", n)]) for n in (length, length + longer_by))
+    assert long[:length] == short
+
+
+def test_a_word_is_a_token(smollm):
+    text = Writer(seed=0, vocab_size=0).text([Passage("a", 5000)])
+    assert len(Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(f" {text}")) == 5000

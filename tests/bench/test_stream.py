@@ -1,0 +1,73 @@
+import contextlib
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.bench.stream import Answer, StreamError
+from tests.bench.endpoint import event
+
+STREAM = b"".join(
+    [
+        b": keep-alive\r\n\r\n",
+        event({"choices": [{"delta": {"role": "assistant", "content": None}}]}),
+        event({"choices": [{"delta": {"content": "né\u2028"}, "token_ids": [4, 5]}]}),
+        b'data:{"choices": [{"delta": {"content": "\xe2\x82\xac"}, "finish_reason": "stop"}]}\r\n',
+        event({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}),
+        b"data: [DONE]\n\n",
+    ]
+)
+
+
+@given(st.sets(st.integers(1, len(STREAM) - 1)))
+def test_a_stream_may_be_cut_anywhere(cuts):
+    answer = Answer()
+    for start, end in pairwise([0, *sorted(cuts), len(STREAM)]):
+        answer.add(STREAM[start:end], 0.0)
+    assert (answer.text, answer.token_ids) == ("né\u2028€", [4, 5])
+    assert (answer.prompt_tokens, answer.output_tokens, answer.finish_reason) == (7, 3, "stop")
+
+
+def test_the_clock_runs_from_the_first_token_to_the_last():
+    answer = Answer()
+    for now_s, chunk in [
+        (1, {"choices": [{"delta": {"role": "assistant"}}]}),
+        (3, {"choices": [{"delta": {"reasoning_content": "Hm"}}]}),
+        (4, {"choices": [{"delta": {"content": ""}}]}),
+        (9, {"choices": [{"delta": {"content": "!"}, "finish_reason": "length"}]}),
+        (20, {"choices": [], "usage": {"completion_tokens": 3}}),
+    ]:
+        answer.add(event(chunk), now_s)
+    assert (answer.first_s, answer.last_s, answer.longest_gap_s) == (3, 9, 5)
+
+
+_FIELDS = (
+    "choices",
+    "delta",
+    "text",
+    "content",
+    "token_ids",
+    "usage",
+    "completion_tokens",
+    "error",
+)
+_JSON = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(_FIELDS), inner),
+    max_leaves=6,
+)
+
+
+@given(_JSON | st.builds(lambda choice: {"choices": [choice]}, _JSON))
+def test_any_event_is_read_or_refused(chunk):
+    answer = Answer()
+    with contextlib.suppress(StreamError):
+        answer.add(event(chunk), 0.0)
+    assert isinstance(answer.text, str)
+    assert answer.output_tokens is None or answer.output_tokens >= 0
+
+
+def test_a_token_id_must_be_a_number():
+    with pytest.raises(StreamError, match="unreadable"):
+        Answer().add(event({"choices": [{"token_ids": [float("inf")]}]}), 0.0)

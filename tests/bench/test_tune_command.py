@@ -1,0 +1,191 @@
+"""`tune` over simulated servers, and once over real ones."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orchestrator import api
+from orchestrator.bench import Sample, load_run, tuning
+from orchestrator.bench.server import served
+from orchestrator.spec.errors import StartError
+from tests.bench.samples import steady_run
+
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "vocab_size": 1000,
+    "max_position_embeddings": 4096,
+}
+JOB = ("model", "--devices", "2xcpu", "--input-len", 256, "--output-len", 32, "--concurrency", 2)
+TUNE = ("tune", *JOB)
+
+
+@dataclass
+class Hardware:
+    """Each layout runs `slowness` times slower than predicted, or 3 times if it is not listed."""
+
+    slowness: dict = field(default_factory=dict)
+    never_starts: tuple = ()
+    fails_requests: tuple = ()
+    interrupts_after: int | None = None
+    started: list = field(default_factory=list)
+    sent: list = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def served(self, plan, serve_arguments):
+        self.started.append(str(plan.best.layout))
+        if self.started[-1] in self.never_starts:
+            raise StartError("Out of memory.")
+        yield plan
+
+    def run_load(self, plan, load, label, ttft_ms, tpot_ms, on_progress):
+        self.sent.append(load)
+        workload = replace(load.workload, ttft_ms=ttft_ms, tpot_ms=tpot_ms)
+        predicted = api.recheck(plan, workload=workload).best.predicted
+        scale = self.slowness.get(label, 3) / 1e3
+        times_s = scale * predicted.ttft_ms, scale * predicted.tpot_ms
+        run = steady_run(*times_s, workload, load.requests, label=label, load=str(load))
+        if label in self.fails_requests:
+            run = replace(run, samples=(*run.samples[1:], Sample(0, 0, 0, error="A rank died.")))
+        return replace(run, interrupted=len(self.sent) == self.interrupts_after)
+
+
+@pytest.fixture
+def hardware(command, monkeypatch):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(CONFIG))
+    hardware = Hardware()
+    monkeypatch.setattr(tuning, "served", hardware.served)
+    monkeypatch.setattr(tuning, "run_load", hardware.run_load)
+    return hardware
+
+
+def planned(command, *more):
+    return api.plan_from_json(command("plan", *JOB, *more, "--json").out)
+
+
+def layouts(plan):
+    return [str(candidate.layout) for candidate in plan.candidates]
+
+
+def test_the_measured_best_wins_over_the_predicted(command, hardware):
+    first, *_, last = layouts(planned(command))
+    hardware.slowness = {last: 0.1}
+    ran = command(*TUNE, "-o", "best.json")
+    assert ran.status == 0 and f"{last} wins. The planner had put {first} first." in ran.out
+    winner = api.load_plan("best.json")
+    assert layouts(winner)[0] == last and winner.best.why[0].startswith("Measured")
+    assert api.recheck(winner).best == winner.best
+    assert command("bench", "--compare", *Path("tuning/runs").iterdir()).status == 0
+
+
+def test_plan_reads_the_calibration_and_predicts_what_was_measured(command, hardware):
+    assert command(*TUNE).status == 0
+    other = ("--input-len", 700, "--concurrency", 1, "--layout", "tp=2")
+    before = planned(command, *other).best.predicted
+    after = planned(command, *other, "--calibration", "tuning/calibration.json").best.predicted
+    assert after.tpot_ms == pytest.approx(3 * before.tpot_ms, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("never_starts", "Out of memory."), ("fails_requests", "A rank died.")]
+)
+def test_a_failing_layout_is_reported_and_the_next_takes_its_place(command, hardware, fault, cause):
+    first = layouts(planned(command))[0]
+    setattr(hardware, fault, (first,))
+    ran = command(*TUNE, "--layouts", 2, "--json")
+    outcome = json.loads(ran.out)
+    assert (ran.status, len(outcome["measured"]), len(hardware.started)) == (0, 2, 3)
+    assert cause in outcome["skipped"][0]["reason"] and f"Skipping {first}" in ran.err
+    assert first not in layouts(api.load_plan("tuning/plan.json"))
+
+
+def test_if_none_starts_the_causes_are_told_and_the_folder_stays_usable(command, hardware):
+    hardware.never_starts = ("tp=2",)
+    ran = command(*TUNE, "--layout", "tp=2")
+    assert ran.status == 1 and "tp=2: Out of memory." in ran.err
+    assert command(*TUNE, "--layout", "tp=2,dcp=2", "--requests", 4).status == 0
+
+
+def test_it_resumes_at_the_run_that_was_interrupted(command, hardware):
+    chosen = ("--try", "tp=2", "--try", "tp=2,dcp=2")
+    hardware.interrupts_after = 9
+    stopped = command(*TUNE, *chosen)
+    assert stopped.status == 130 and not Path("tuning/plan.json").exists()
+    cut_short, second = hardware.sent[-1], hardware.started[1]
+
+    hardware.interrupts_after, hardware.sent, hardware.started = None, [], []
+    assert command(*TUNE, *chosen).status == 0
+    assert hardware.started == [second] and hardware.sent[1] == cut_short
+
+    refused = command(*TUNE, *chosen, "--output-len", 33)
+    assert refused.status == 2 and "another workload" in refused.err
+
+
+def test_agents_are_planned_for_as_they_are_sent(command, hardware):
+    assert command(*TUNE, "--agents", 2, "--turns", 3, "--layouts", 1).status == 0
+    workload = api.load_plan("tuning/plan.json").workload
+    assert (workload.input_len, workload.longest_len) == (256 + 128 + 160, 256 + 3 * 160)
+    assert workload == load_run(next(Path("tuning/runs").iterdir())).workload
+
+
+def test_the_shortlist_tries_both_sides_of_dcp(command, hardware):
+    command(*TUNE, "--devices", "4xcpu", "--concurrency", 8, "--layouts", 2)
+    assert sorted("dcp" in layout for layout in hardware.started) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--layouts 0", "--layouts must be"),
+        ("--layouts 2 --try tp=2", "only one of"),
+        ("--folder model", "holds other files"),
+        ("--folder model/config.json", "Cannot use the folder"),
+        ("--startup-timeout 0", "--startup-timeout should be"),
+        ("--agents 2 --turns 99", "Shorten --input-len, --turn-len or --turns"),
+        ("--devices 2xH100 --engine sglang", "builtin or vllm"),
+    ],
+)
+def test_bad_input_starts_nothing(command, hardware, arguments, message):
+    ran = command(*TUNE, *arguments.split())
+    assert (ran.status, hardware.started) == (2, []) and message in ran.err
+
+
+def test_a_server_that_cannot_start_gives_its_own_reason(command, hardware):
+    plan = planned(command, "--engine", "vllm")
+    with pytest.raises(StartError, match="no-such-vllm"), served(plan, ["--vllm-bin=no-such-vllm"]):
+        pass
+
+
+@pytest.mark.slow
+def test_real_servers_are_tuned_across_an_interruption(tmp_path):
+    from tests.engine.checkpoints import random_model
+
+    random_model("llama", num_key_value_heads=1).save_pretrained(tmp_path / "model")
+    arguments = [sys.executable, "-m", "orchestrator", *map(str, TUNE), "--layouts", "2"]
+    options = {"cwd": tmp_path, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, **options) as first:
+        starts = (line for line in first.stderr if line.startswith("Starting"))
+        finished, _ = next(starts).split()[1], next(starts)
+        first.send_signal(signal.SIGINT)
+        assert first.wait() == 130, first.stderr.read()
+
+    second = subprocess.run(arguments, **options)
+    assert second.returncode == 0 and f"{finished} was measured before" in second.stderr
+    runs = [load_run(path) for path in (tmp_path / "tuning/runs").iterdir()]
+    assert [run.summary.output_tokens for run in runs] == [320, 320]
+    fastest = max(runs, key=lambda run: run.summary.output_tok_s)
+    assert layouts(api.load_plan(tmp_path / "tuning/plan.json"))[0] == fastest.label
+    assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(tmp_path)]
