@@ -14,8 +14,7 @@ def option(name: str) -> str:
     return f"the planner sets it; give {name} before the `--`"
 
 
-def check_arguments(arguments: Sequence[str], owned: Mapping[str, str]) -> None:
-    """`owned` maps each flag that is refused to the reason."""
+def check_form(arguments: Sequence[str]) -> None:
     if arguments and not arguments[0].startswith("-"):
         raise BadInputError(
             f"Unexpected {arguments[0][:60]!r} after the model. Put an option's name before it, "
@@ -24,6 +23,11 @@ def check_arguments(arguments: Sequence[str], owned: Mapping[str, str]) -> None:
     for argument in arguments:
         if argument == "--" or "\0" in argument:
             raise BadInputError(f"The engine arguments cannot include {argument[:60]!r}.")
+
+
+def check_arguments(arguments: Sequence[str], owned: Mapping[str, str]) -> None:
+    """`owned` maps each flag that is refused to the reason."""
+    for argument in arguments:
         for flag in flags_meant(argument, owned):
             typed = argument.partition("=")[0]
             meant = "" if typed == flag else f" ({flag})"

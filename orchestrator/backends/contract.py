@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from orchestrator.backends.arguments import check_form
 from orchestrator.spec import caches
 from orchestrator.spec.dtypes import DType
 from orchestrator.spec.errors import BadInputError
@@ -35,6 +36,7 @@ class Backend(ABC):
     def __init__(self, job: Job) -> None:
         self.model, self.engine, self.devices = job.model, job.engine, job.devices
         self.device, self.arguments = job.devices.device, job.engine.arguments
+        check_form(self.arguments)
         match = _VERSION.fullmatch(job.engine.version)
         if not match:
             raise BadInputError(

@@ -61,6 +61,6 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {**_OPTIONAL_WINDOW, "head_dim": 128},
     "qwen3_5_moe_text": _GATED_HYBRID,
     "qwen3_5_text": _GATED_HYBRID,
-    "qwen3_next": _GATED_HYBRID,
+    "qwen3_next": {**_GATED_HYBRID, "num_nextn_predict_layers": 1},
     "starcoder2": {**_TIED, **_UNGATED},
 }

@@ -1,0 +1,97 @@
+"""Real configs against published sizes, and against the models that transformers builds."""
+
+import csv
+import json
+from dataclasses import replace
+
+import pytest
+
+from orchestrator.discovery.config_defaults import CHECKED_TYPES
+from orchestrator.discovery.model_config import shape_from_config
+from orchestrator.discovery.models import read_model
+from orchestrator.discovery.shipped_models import SHIPPED
+from orchestrator.spec.layout import Layout
+from orchestrator.spec.settings import Settings
+from orchestrator.spec.split import Shard
+from orchestrator.spec.weights import parameters, weights_bytes
+
+FALCON = "tiiuae--falcon-7b-instruct"
+FOLDERS = {
+    "meta-llama/Llama-3.1-8B-Instruct": "meta-llama--Meta-Llama-3.1-8B",
+    "meta-llama/Llama-3.1-70B-Instruct": "meta-llama--Meta-Llama-3.1-70B",
+}
+# transformers has no model of these, or none that it can build from its defaults.
+ONLY_PUBLISHED = {"chatglm", "deepseek_v2", "kimi_k2", "nemotron-nas"}
+WITHIN_VISION_MODELS = {"qwen2_5_vl", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+COMMON_TYPES = {"arcee", "glm4_moe", "kimi_linear", "nemotron_h", "phi3", "qwen3_next"}
+
+
+@pytest.fixture(scope="module")
+def published(reference_data):
+    with (reference_data / "models/SOURCES.tsv").open() as file:
+        rows = csv.DictReader(file, delimiter="\t")
+        return {
+            r["name"]: (r, read_model(str(reference_data / "models" / r["name"]))) for r in rows
+        }
+
+
+def test_every_config_is_read_in_full(published):
+    assert len(published) >= 36
+    assert not {name: model.warnings for name, (_, model) in published.items() if model.warnings}
+
+
+def test_parameter_counts_are_within_3_percent(published):
+    """The hub's totals include MTP layers and scales, and Falcon's its tied table twice."""
+    errors = {}
+    for name, (row, model) in published.items():
+        counted = replace(model, tied_embeddings=False) if name == FALCON else model
+        if row["total_params"]:
+            errors[name] = parameters(counted) / int(row["total_params"]) - 1
+        elif headline := row["headline_params"]:
+            size = float(headline[:-1]) * {"B": 1e9, "T": 1e12}[headline[-1]]
+            errors[name] = parameters(model) / size - 1
+    assert len(errors) >= 25
+    assert not {name: error for name, error in errors.items() if abs(error) > 0.03}
+
+
+def test_a_gptq_checkpoint_has_the_size_of_its_file(published):
+    row, model = published["TheBloke--Wizard-Vicuna-30B-Uncensored-GPTQ"]
+    size = weights_bytes(model, Shard(Layout(), 0), Settings(1, 1, 1, "fp16", "int4", "fp16"))
+    assert size == pytest.approx(int(row["checkpoint_bytes"]), rel=0.01)
+
+
+def test_glm_5_2_has_an_indexer_in_21_of_78_layers(published):
+    layers = published["zai-org--GLM-5.2-FP8"][1].layers
+    assert (sum(layer.mixer.indexer is not None for layer in layers), len(layers)) == (21, 78)
+
+
+@pytest.mark.parametrize("shipped", SHIPPED, ids=lambda model: model.name)
+def test_a_shipped_shape_is_that_of_its_config(published, shipped):
+    if shipped.name == "Qwen/Qwen3.5-397B-A17B-FP8":
+        siblings = "Qwen--Qwen3.5-397B-A17B", "Qwen--Qwen3.5-122B-A10B-FP8"
+        plain, quantized = (published[name][1] for name in siblings)
+        read = replace(plain, quantization=quantized.quantization)
+    else:
+        read = published[FOLDERS.get(shipped.name, shipped.name.replace("/", "--"))][1]
+    assert replace(read, name=shipped.name, folder=None) == shipped
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(name, marks=() if name in COMMON_TYPES else pytest.mark.slow)
+        for name in sorted(CHECKED_TYPES - ONLY_PUBLISHED - WITHIN_VISION_MODELS)
+    ],
+)
+def test_a_checked_type_has_the_parameters_that_transformers_builds(model_type):
+    import torch
+    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {model_type}.")
+    own = {"hidden_size_per_layer_input": 0} if model_type == "gemma4_text" else {}
+    config = CONFIG_MAPPING[model_type](**own)
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(config)
+    model = shape_from_config(model_type, json.loads(config.to_json_string(use_diff=False)))
+    assert parameters(model) == pytest.approx(built.num_parameters(), rel=0.015)
