@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 
 from orchestrator import api
 from orchestrator.discovery import files
+from orchestrator.discovery.inventory import inventory_pools
 from orchestrator.discovery.options import Options
 from orchestrator.discovery.validation import validated
 from orchestrator.serving.options import (
@@ -40,7 +41,7 @@ class ModelEntry(BaseModel):
 
     model: Name | None = None
     plan: Name | None = None
-    devices: Name | None = None
+    devices: Name | dict[str, Any] | None = None
     engine: Name | None = None
     engine_version: Name | None = None
     engine_arguments: list[str] = []
@@ -107,9 +108,11 @@ class ModelEntry(BaseModel):
                 saved, engine_version=self.engine_version, calibration=self.calibration
             )
         assert self.model
+        given = self.devices
+        devices = inventory_pools(given, "devices") if isinstance(given, dict) else given
         return api.plan(
             self.model,
-            cluster_pools() if cluster_pools and self.wants_cluster_devices else self.devices,
+            cluster_pools() if cluster_pools and self.wants_cluster_devices else devices,
             engine=self.engine,
             engine_version=self.engine_version,
             engine_arguments=self.engine_arguments,
@@ -121,7 +124,7 @@ class ModelEntry(BaseModel):
 
     @property
     def wants_cluster_devices(self) -> bool:
-        return (self.devices or "ray").strip().lower() == "ray"
+        return str(self.devices or "ray").strip().lower() == "ray"
 
     def for_installed_vllm(self, plan: Plan, version: str) -> Plan:
         """Rules and flags differ by version."""

@@ -34,7 +34,6 @@ class Cluster:
         cluster = cls(env or {})
         try:
             cluster.add("head", {"CPU": head_cpus})
-            cluster.until_up()
             yield cluster
         finally:
             for node in reversed(cluster.nodes.values()):
@@ -45,6 +44,9 @@ class Cluster:
         return self.nodes["head"].address
 
     def add(self, name, resources, labels=None, env=None):
+        # Ray gives a node 30 s to start, which many at once can exceed on a small machine.
+        for earlier in list(self.nodes.values())[: max(1, len(self.nodes) - 1)]:
+            earlier.wait_until_up()
         gpus = {"GPU": resources.get("GPU", 0)}
         declared = {
             "RAY_OVERRIDE_RESOURCES": json.dumps(gpus),

@@ -141,5 +141,7 @@ def _daemon_environment(env: Mapping[str, str], home: Path) -> dict[str, str]:
     for_daemons |= {"HOME": str(home), "PYTHONUNBUFFERED": "1"}
     cache = Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     kept = {"HF_HOME": str(cache / "huggingface"), "PYTHONUSERBASE": site.getuserbase()}
+    # Ray would run every actor at the lowest priority, behind anything else on the machine.
+    kept["RAY_worker_niceness"] = "0"
     undo = json.dumps({name: env.get(name) for name in for_daemons})
     return {**kept, **env, **NO_REPORTS, **for_daemons, _USER_ENVIRONMENT: undo}
