@@ -1,0 +1,56 @@
+"""CPU time for each token on the serving path, with an instant engine and 256 paced streams.
+
+    python -m benchmarks.serving.path_cost
+
+Every process of the service counts, Ray's daemons too, and so does the start of each request.
+"""
+
+import statistics
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.serving import instant_engine
+from orchestrator.bench import Fixed, run_load
+from tests.components import SMOLLM
+from tests.serving.server import Server
+
+STREAMS, TOKENS, REPEATS = 256, 128, 3
+
+
+def cpu_seconds(server: Server, engine: Path) -> Counter[str]:
+    spent: Counter[str] = Counter()
+    for process in server.processes():
+        if str(engine) not in process.cmdline()[:2]:
+            title = process.cmdline()[0].split(".")[0]
+            spent[title if title.startswith("ray::") else process.name()] += sum(
+                process.cpu_times()[:2]
+            )
+    return spent
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Path(folder) / "vllm"
+        engine.write_text(f"#!{sys.executable}\n{Path(instant_engine.__file__).read_text()}")
+        engine.chmod(0o755)
+        flags = ("--engine", "vllm", "--vllm-bin", engine, "--engine-version", "0.32.0")
+        sizes = ("--devices", "1xcpu", "--max-num-seqs", STREAMS, "--stall-timeout", 3600)
+        with Server.start(SMOLLM, "--served-model-name", "instant", *flags, *sizes) as server:
+            costs = []
+            for _ in range(REPEATS):
+                before = cpu_seconds(server, engine)
+                load = Fixed(input_len=32, output_len=TOKENS, requests=STREAMS, concurrency=STREAMS)
+                summary = run_load(server.url, load).summary
+                assert summary.output_tokens == STREAMS * TOKENS
+                spent = cpu_seconds(server, engine) - before
+                costs.append(spent.total() * 1000 / summary.output_tokens)
+    print(f"{statistics.median(costs):.3f} ms of CPU a token (median of {REPEATS})")
+    print(f"TPOT {summary.tpot_ms.mean:.1f} ms, paced at {instant_engine.STEP_S * 1000:.0f} ms")
+    for name, seconds in spent.most_common(6):
+        print(f"  {seconds * 1000 / summary.output_tokens:.3f} {name}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""What the endpoint adds to TTFT and TPOT, against the same vLLM process asked on its socket.
+
+ORCHESTRATOR_TEST_VLLM=.cache/vllm python -m benchmarks.serving.vllm_overhead
+"""
+
+import asyncio
+import random
+import statistics
+import time
+
+import aiohttp
+
+from tests import components
+from tests.serving.server import Server
+
+REPEATS = {1: 21, 16: 5}
+PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
+
+
+async def stream(session: aiohttp.ClientSession) -> tuple[float, float]:
+    """TTFT and TPOT in milliseconds."""
+    body = {"prompt": random.choices(range(100, 40_000), k=PROMPT_TOKENS), "temperature": 0}
+    body |= {"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "stream": True}
+    sent_s = time.perf_counter()
+    async with session.post("/v1/completions", json=body, raise_for_status=True) as response:
+        times_s = [time.perf_counter() async for line in response.content if b"choices" in line]
+    return (times_s[0] - sent_s) * 1000, (times_s[-1] - times_s[0]) * 1000 / (OUTPUT_TOKENS - 1)
+
+
+async def compare(url: str, socket_path: str) -> None:
+    to_socket = aiohttp.UnixConnector(socket_path)
+    async with (
+        aiohttp.ClientSession("http://vllm", connector=to_socket) as direct,
+        aiohttp.ClientSession(url) as served,
+    ):
+        print("streams  TTFT ms: direct  served  added    TPOT ms: direct  served  added")
+        for streams, repeats in REPEATS.items():
+            timings: dict[object, list[tuple[float, float]]] = {direct: [], served: []}
+            for _ in range(1 + repeats):
+                for session, kept in timings.items():
+                    kept += await asyncio.gather(*(stream(session) for _ in range(streams)))
+            (ttft, tpot), (our_ttft, our_tpot) = (
+                map(statistics.median, zip(*kept[streams:], strict=True))
+                for kept in timings.values()
+            )
+            print(
+                f"{streams:7}  {ttft:15.1f}  {our_ttft:6.1f}  {our_ttft - ttft:+5.1f}    "
+                f"{tpot:15.1f}  {our_tpot:6.1f}  {our_tpot / tpot - 1:+.1%}"
+            )
+
+
+def main() -> None:
+    engine = ("--engine", "vllm", "--vllm-bin", components.vllm_environment() / "bin" / "vllm")
+    sizes = ("--devices", "1xcpu", "--dtype", "float32", "--max-num-seqs", max(REPEATS))
+    with Server.start(components.SMOLLM, *engine, *sizes, "--max-model-len", 1024) as server:
+        command = next(one.cmdline() for one in server.processes() if "--uds" in one.cmdline())
+        asyncio.run(compare(server.url, command[command.index("--uds") + 1]))
+
+
+if __name__ == "__main__":
+    main()
