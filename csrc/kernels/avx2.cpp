@@ -29,15 +29,16 @@ inline Vec load(const Float8* p) {
   return _mm256_cvtph_ps(_mm_slli_epi16(wide, 7) & _mm_set1_epi16(float8_in_float16));
 }
 
-inline Vec sum_within_quads(Vec a, Vec b, Vec c, Vec d) {
-  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-  return _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+inline void transpose_within_quads(Vec* v) {
+  const Vec ab_low = _mm256_unpacklo_ps(v[0], v[1]), ab_high = _mm256_unpackhi_ps(v[0], v[1]);
+  const Vec cd_low = _mm256_unpacklo_ps(v[2], v[3]), cd_high = _mm256_unpackhi_ps(v[2], v[3]);
+  v[0] = _mm256_shuffle_ps(ab_low, cd_low, 0x44);
+  v[1] = _mm256_shuffle_ps(ab_low, cd_low, 0xee);
+  v[2] = _mm256_shuffle_ps(ab_high, cd_high, 0x44);
+  v[3] = _mm256_shuffle_ps(ab_high, cd_high, 0xee);
 }
 
-inline Vec sum_across_quads(const Vec* v) {
-  return _mm256_permute2f128_ps(v[0], v[1], 0x20) + _mm256_permute2f128_ps(v[0], v[1], 0x31);
-}
+inline Vec join_quads(const Quad* quads) { return _mm256_set_m128(quads[1], quads[0]); }
 
 #include "table.h"
 

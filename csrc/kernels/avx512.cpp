@@ -34,18 +34,18 @@ inline Vec load(const Float8* p) {
   return _mm512_cvtph_ps(_mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(float8_in_float16));
 }
 
-inline Vec sum_within_quads(Vec a, Vec b, Vec c, Vec d) {
-  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
-  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
-  return _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+inline void transpose_within_quads(Vec* v) {
+  const Vec ab_low = _mm512_unpacklo_ps(v[0], v[1]), ab_high = _mm512_unpackhi_ps(v[0], v[1]);
+  const Vec cd_low = _mm512_unpacklo_ps(v[2], v[3]), cd_high = _mm512_unpackhi_ps(v[2], v[3]);
+  v[0] = _mm512_shuffle_ps(ab_low, cd_low, 0x44);
+  v[1] = _mm512_shuffle_ps(ab_low, cd_low, 0xee);
+  v[2] = _mm512_shuffle_ps(ab_high, cd_high, 0x44);
+  v[3] = _mm512_shuffle_ps(ab_high, cd_high, 0xee);
 }
 
-inline Vec sum_quad_pairs(Vec a, Vec b) {
-  return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xdd);
-}
-
-inline Vec sum_across_quads(const Vec* v) {
-  return sum_quad_pairs(sum_quad_pairs(v[0], v[1]), sum_quad_pairs(v[2], v[3]));
+inline Vec join_quads(const Quad* quads) {
+  const Vec two = _mm512_insertf32x4(_mm512_castps128_ps512(quads[0]), quads[1], 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(two, quads[2], 2), quads[3], 3);
 }
 
 #include "table.h"

@@ -15,10 +15,9 @@
 
 namespace dcp {
 
-constexpr Index panel_width = 32;     // output features that are packed side by side
 constexpr Index kv_scale_block = 128;  // numbers of an FP8 key or value that share a scale
 
-// `panels` is `[groups, panel, in, panel_width]`. In bfloat16, features `i` and `i + 16` of a panel
+// `panels` is `[groups, panel, in, panel_width]`. In bfloat16, features that are half a panel apart
 // share a 32-bit word. FP8 has `scales` of `[groups, panel, block, panel_width]`, where input `k`
 // lies in block `(k + block_offset) / block_size`.
 struct Weight {
@@ -45,6 +44,7 @@ struct DeltaNet {
 
 struct Kernels {
   const char* name;
+  Index panel_width;  // output features that are packed side by side
   void (*linear)(const View& x, const Weight&, const View& out);
   void (*embed)(const View& ids, const Weight&, Index out_features, const View& out);
   void (*rms_norm)(const View& x, const View& residual, const View& weight, float eps,

@@ -1,138 +1,129 @@
 // Matrix products over packed weights, which are widened to float32 in registers.
 //
-// A *strip* is two vectors of a panel's features, half a panel apart. A *tile* is a few rows times
-// a few strips: as many sums as the registers hold. Each sum runs over the inputs in order.
+// A *panel* is two vectors of output features. A *tile* is a few rows times a few panels: as many
+// sums as the registers hold. Each sum runs over the inputs in order.
 
-constexpr Index half_panel = panel_width / 2;
-constexpr int strips_per_panel = half_panel / lanes;
+constexpr Index panel_width = 2 * lanes;
 constexpr int max_tile_rows = 6;
 constexpr Index row_block_bytes = 256 << 10;  // of activations, to stay in the L2 cache
-constexpr Index stream_ahead_bytes = 1024;
+constexpr Index stream_ahead_bytes = 4096;  // over all of a tile's panels
 
 // With few rows a tile is wider, to keep enough independent sums and memory reads under way.
-constexpr int tile_strips(Index rows) { return (rows <= 2 ? 2 : 1) * registers / 16; }
+constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 || registers == 32 ? 2 : 1; }
 
-// Where a strip starts, in an array of `[panel, depth, panel_width]`.
-template <class T>
-inline Index strip_offset(Index strip, Index depth) {
-  constexpr Index step = std::is_same_v<T, BFloat16> ? 2 * lanes : lanes;
-  return strip / strips_per_panel * depth * panel_width + strip % strips_per_panel * step;
-}
-
-template <class T>
-inline void load_strip(const T* p, Vec* pair) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    Bits words;
-    __builtin_memcpy(&words, p, sizeof words);
-    pair[0] = Vec(words << 16);
-    pair[1] = Vec(words & 0xffff0000);
-  } else {
-    pair[0] = load(p);
-    pair[1] = load(p + half_panel);
-  }
-}
+// What a tile asks memory for: with each input, `step` bytes further on from `first`.
+struct Lookahead {
+  std::uintptr_t first;
+  Index step;
+};
 
 // One group's product.
 template <class T>
 struct Product {
   const float* x;
-  const T* panels;
+  const T* weights;
   const float *scales, *bias;
   float* out;
-  Index x_stride, out_stride, depth, width, blocks, block_size, block_offset, prefetch_bytes;
+  Index x_stride, out_stride, depth, width, blocks, block_size, block_offset;
 
-  template <int rows, int strips>
-  void tile(Index row, Index strip) const {
-    Vec sums[rows][2 * strips] = {}, factors[2 * strips] = {};
+  static constexpr Index input_bytes = panel_width * sizeof(T);
+
+  std::uintptr_t address_of(Index panel) const {
+    return address(weights) + panel * depth * input_bytes;
+  }
+
+  // The tile's panels are `spacing` apart, and so are its lookaheads.
+  template <int rows, int panels>
+  OUT_OF_LINE void tile(Index row, Index panel, Index spacing, Lookahead ahead) const {
+    Vec sums[rows][2 * panels] = {}, factors[2 * panels] = {};
     const float* inputs = x + row * x_stride;
-    const T* first = panels + strip_offset<T>(strip, depth);
+    const T* first = weights + panel * depth * panel_width;
+    const Index apart = spacing * depth * panel_width;
     for (Index k = 0, block = 0; k < depth; block++) {
       Index end = depth;
       if constexpr (is_scaled<T>) {
         end = std::min(depth, (block + 1) * block_size - block_offset);
-        UNROLLED for (int s = 0; s < strips; s++)
-          load_strip(scales + strip_offset<float>(strip + s, blocks) + block * panel_width,
-                     factors + 2 * s);
+        UNROLLED for (int p = 0; p < panels; p++)
+          load_pair(scales + ((panel + p * spacing) * blocks + block) * panel_width, factors + 2 * p);
         UNROLLED for (Vec& factor : factors) factor *= float8_load_factor;
       }
-      for (; k < end; k++) {
-        Vec weights[2 * strips];
-        UNROLLED for (int s = 0; s < strips; s++) {
-          const T* p = first + strip_offset<T>(s, depth) + k * panel_width;
-          if (s % strips_per_panel == 0 || sizeof(T) == sizeof(float)) prefetch(p);
-          load_strip(p, weights + 2 * s);
+      for (; k < end; k++, ahead.first += ahead.step)
+        UNROLLED for (int p = 0; p < panels; p++) {
+          prefetch<input_bytes>(ahead.first + p * apart * sizeof(T));
+          Vec pair[2];
+          load_pair(first + p * apart + k * panel_width, pair);
+          if constexpr (is_scaled<T>) pair[0] *= factors[2 * p], pair[1] *= factors[2 * p + 1];
+          UNROLLED for (int r = 0; r < rows; r++) {
+            const Vec input = splat(inputs[r * x_stride + k]);
+            sums[r][2 * p] = fma(input, pair[0], sums[r][2 * p]);
+            sums[r][2 * p + 1] = fma(input, pair[1], sums[r][2 * p + 1]);
+          }
         }
-        if constexpr (is_scaled<T>)
-          UNROLLED for (int v = 0; v < 2 * strips; v++) weights[v] *= factors[v];
-        UNROLLED for (int r = 0; r < rows; r++) {
-          const Vec input = splat(inputs[r * x_stride + k]);
-          UNROLLED for (int v = 0; v < 2 * strips; v++)
-            sums[r][v] = fma(input, weights[v], sums[r][v]);
-        }
-      }
     }
-    Vec results[rows][2 * strips];
     UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < 2 * strips; v++) results[r][v] = sums[r][v];
-    for (int r = 0; r < rows; r++) write(results[r], row + r, strip, strips);
+      UNROLLED for (int p = 0; p < panels; p++)
+        write(sums[r][2 * p], sums[r][2 * p + 1], row + r, panel + p * spacing);
   }
 
-  PREFETCHES void prefetch(const T* p) const {
-    const auto ahead = reinterpret_cast<std::uintptr_t>(p) + prefetch_bytes;
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    if constexpr (sizeof(T) == sizeof(float))
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64), 0, 2);
-  }
-
-  __attribute__((noinline)) void write(const Vec* sums, Index row, Index strip, int strips) const {
-    for (int v = 0; v < 2 * strips; v++) {
-      const Index feature = strip_offset<float>(strip + v / 2, 1) + v % 2 * half_panel;
-      const Index left = width - feature;
-      if (left <= 0) continue;
-      const Vec result = bias ? sums[v] + load(bias + feature, left) : sums[v];
-      store(out + row * out_stride + feature, result, left);
+  OUT_OF_LINE void write(Vec low, Vec high, Index row, Index panel) const {
+    Index feature = panel * panel_width;
+    for (const Vec sum : {low, high}) {
+      if (const Index left = width - feature; left > 0)
+        store(out + row * out_stride + feature, bias ? sum + load(bias + feature, left) : sum, left);
+      feature += lanes;
     }
   }
 
-  // `count` rows, at most `rows`, times the strips `[strip, end)`.
-  template <int rows = max_tile_rows>
-  void band(Index row, Index count, Index strip, Index end) const {
-    if constexpr (rows > 1)
-      if (count < rows) return band<rows - 1>(row, count, strip, end);
-    constexpr int strips = tile_strips(rows);
-    for (; strip + strips <= end; strip += strips) tile<rows, strips>(row, strip);
-    for (; strip < end; strip++) tile<rows, 1>(row, strip);
+  // For one tile's worth of rows, where memory is the limit. One core reads several far-apart
+  // streams much faster than a single one, so each of a tile's panels walks its own part.
+  template <int rows>
+  void stream(Index num_panels) const {
+    constexpr int panels = tile_panels(rows);
+    const auto ahead = [&](Index panel) {
+      return Lookahead{address_of(panel) + stream_ahead_bytes / panels, input_bytes};
+    };
+    const Index part = num_panels / panels;
+    for (Index panel = 0; panel < part; panel++) tile<rows, panels>(0, panel, part, ahead(panel));
+    for (Index panel = part * panels; panel < num_panels; panel++)
+      tile<rows, 1>(0, panel, 0, ahead(panel));
   }
 
-  void run(Index rows) {
-    const Index strips = ceil_div(width, panel_width) * strips_per_panel;
-    if (rows <= max_tile_rows) {
-      prefetch_bytes = stream_ahead_bytes;
-      return band(0, rows, 0, strips);
+  // For more rows, where arithmetic is the limit. A panel stays in the cache for a block of rows,
+  // and each of the block's tiles fetches its share of the next panel.
+  template <int panels>
+  void sweep(Index first_row, Index count, Index panel, Index spacing) const {
+    const Index tiles = ceil_div(count, max_tile_rows), step = ceil_div(input_bytes, tiles);
+    for (Index t = 0; t < tiles; t++) {
+      const Index start = count * t / tiles, stop = count * (t + 1) / tiles;
+      const Lookahead ahead = {address_of(panel + 1) + depth * input_bytes * t / tiles, step};
+      with_constant<max_tile_rows>(stop - start, [&](auto rows) {
+        tile<rows, panels>(first_row + start, panel, spacing, ahead);
+      });
     }
-    // Each run of strips is read from memory once for a block of rows, while the next is fetched.
-    constexpr Index run = std::max(tile_strips(max_tile_rows), strips_per_panel);
-    prefetch_bytes = strip_offset<T>(run, depth) * sizeof(T);
+  }
+
+  void run(Index rows) const {
+    const Index num_panels = ceil_div(width, panel_width);
+    if (rows <= max_tile_rows)
+      return with_constant<max_tile_rows>(rows, [&](auto count) { stream<count>(num_panels); });
+    constexpr int panels = tile_panels(max_tile_rows);
+    const Index part = num_panels / panels;
     const Index fitting = row_block_bytes / std::max<Index>(depth * sizeof(float), 1);
     const Index block = round_up(std::max<Index>(fitting, 32), max_tile_rows);
     for (Index first = 0; first < rows; first += block) {
-      const Index count = std::min(block, rows - first), tiles = ceil_div(count, max_tile_rows);
-      for (Index strip = 0; strip < strips; strip += run)
-        for (Index t = 0; t < tiles; t++) {
-          const Index start = count * t / tiles, stop = count * (t + 1) / tiles;
-          band(first + start, stop - start, strip, std::min(strip + run, strips));
-        }
+      const Index count = std::min(block, rows - first);
+      for (Index panel = 0; panel < part; panel++) sweep<panels>(first, count, panel, part);
+      for (Index panel = part * panels; panel < num_panels; panel++) sweep<1>(first, count, panel, 0);
     }
   }
 };
-
 // `x` is `[rows, groups, in]` and `out` is `[rows, groups, out]`.
 template <class T>
 void multiply(const View& x, const Weight& weight, const View& out) {
   for (Index group = 0; out.count() && group < x.shape[1]; group++) {
     Product<T> product;
     product.x = x.at(0, group);
-    product.panels = weight.panels.at<T>(group);
+    product.weights = weight.panels.at<T>(group);
     product.scales = weight.scales.at(group);
     product.bias = weight.bias.at();
     product.out = out.at(0, group);
@@ -155,8 +146,7 @@ inline void linear(const View& x, const Weight& weight, const View& out) {
 template <class T>
 void unpack_feature(const Weight& weight, Index feature, float* out) {
   const Index panel = feature / panel_width, column = feature % panel_width;
-  const Index place =
-      std::is_same_v<T, BFloat16> ? column % half_panel * 2 + column / half_panel : column;
+  const Index place = place_in_pair(weight.panels.type, column);
   const Index depth = weight.panels.shape[2];
   for (Index k = 0; k < depth; k += lanes) {
     T gathered[lanes] = {};

@@ -32,13 +32,12 @@ inline Vec load(const Float8* p) {
   return from_float16((bytes & 0x80) << 8 | (bytes & 0x7f) << 7);
 }
 
-inline Vec sum_within_quads(Vec a, Vec b, Vec c, Vec d) {
-  const Vec ab = Vec{a[0], b[0], a[1], b[1]} + Vec{a[2], b[2], a[3], b[3]};
-  const Vec cd = Vec{c[0], d[0], c[1], d[1]} + Vec{c[2], d[2], c[3], d[3]};
-  return Vec{ab[0], ab[1], cd[0], cd[1]} + Vec{ab[2], ab[3], cd[2], cd[3]};
+inline void transpose_within_quads(Vec* v) {
+  const Vec a = v[0], b = v[1], c = v[2], d = v[3];
+  for (int i = 0; i < 4; i++) v[i] = Vec{a[i], b[i], c[i], d[i]};
 }
 
-inline Vec sum_across_quads(const Vec* v) { return v[0]; }
+inline Vec join_quads(const Quad* quads) { return quads[0]; }
 
 #include "table.h"
 

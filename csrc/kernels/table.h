@@ -2,6 +2,9 @@
 
 #include "vector_math.h"
 
+#include "attention_tile.h"
+#include "attention_block.h"
+
 #include "attention.h"
 #include "cache.h"
 #include "delta_net.h"
@@ -9,6 +12,6 @@
 #include "rowwise.h"
 
 constexpr Kernels table = {
-    name, linear, embed, rms_norm, silu_and_mul, rope, store_in_cache, attend, merge_attention,
-    causal_conv, gated_delta_rule,
+    name, panel_width, linear, embed, rms_norm, silu_and_mul, rope, store_in_cache, attend,
+    merge_attention, causal_conv, gated_delta_rule,
 };

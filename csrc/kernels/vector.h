@@ -1,10 +1,11 @@
 // Included inside an instruction set's namespace, which has set `lanes` and goes on to define:
 //
-//   fma(a, b, c)                  a × b + c
-//   load(p)                       `lanes` numbers of each narrow format, as floats
-//   sum_within_quads(a, b, c, d)  in each run of four lanes, the sums of a's, b's, c's and d's run
-//   sum_across_quads(v)           in run i, the sum of the runs of v[i]
+//   fma(a, b, c)               a × b + c
+//   load(p)                    `lanes` numbers of each narrow format, as floats
+//   join_quads(quads)          the vector of `lanes / 4` runs of four numbers
+//   transpose_within_quads(v)  transposes the 4 × 4 square that `v[0]` to `v[3]` have in each run
 
+using Quad = float __attribute__((vector_size(16)));
 using Vec = float __attribute__((vector_size(4 * lanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * lanes)));
 

@@ -1,12 +1,34 @@
 // Arithmetic that several kernels share.
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
+constexpr float log2_e = 1.44269504f;
 
 // Loops over registers must unroll fully, or their arrays stay in memory.
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // GCC deletes a call to a function that only prefetches, unless it is inlined first.
-#define PREFETCHES __attribute__((always_inline))
+#define INLINED inline __attribute__((always_inline))
+// A kernel gets every register only in a function of its own.
+#define OUT_OF_LINE __attribute__((noinline))
+
+constexpr Index line_bytes = 64;
+
+inline std::uintptr_t address(const void* p) { return reinterpret_cast<std::uintptr_t>(p); }
+
+// Asks for memory to come to the L2 cache. The address need not be valid.
+template <Index bytes = line_bytes>
+INLINED void prefetch(std::uintptr_t first) {
+  UNROLLED for (Index byte = 0; byte < bytes; byte += line_bytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(first + byte), 0, 2);
+}
+
+// Calls `kernel` with `count`, from 1 to `most`, as a compile-time constant.
+template <int most, class Kernel>
+INLINED void with_constant(Index count, Kernel kernel) {
+  if constexpr (most > 1)
+    if (count < most) return with_constant<most - 1>(count, kernel);
+  kernel(std::integral_constant<int, most>());
+}
 
 // Calls `kernel(T{})`, where T is the format that `type` names.
 #define WITH_FORMAT(type, kernel)                         \
@@ -36,6 +58,30 @@ inline void store(float* p, Vec v, Index count) {
   std::memcpy(p, spilled, count * sizeof(float));
 }
 
+// A shift or a mask widens either of the bfloat16 numbers that share a word.
+inline void split_words(Bits words, Vec* pair) {
+  pair[0] = Vec(words << 16);
+  pair[1] = Vec(words & 0xffff0000);
+}
+
+// Two vectors of numbers. In bfloat16 the first has the even ones and the second the odd ones.
+template <class T>
+inline void load_pair(const T* p, Vec* pair) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    Bits words;
+    __builtin_memcpy(&words, p, sizeof words);
+    split_words(words, pair);
+  } else {
+    pair[0] = load(p);
+    pair[1] = load(p + lanes);
+  }
+}
+
+// Which of the stored numbers `load_pair` gives as its `i`th, counting on through further pairs.
+inline Index place_in_pair(Type type, Index i) {
+  return type == Type::bfloat16 ? i - i % (2 * lanes) + i % lanes * 2 + i / lanes % 2 : i;
+}
+
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 inline bool any_above(Vec v, float limit) {
@@ -58,23 +104,20 @@ inline float sum(Vec v) {
   return result;
 }
 
-// e^x = 2^n × e^r with |r| ≤ ln(2) / 2, and e^r by its Taylor series: within 2 units in the last
-// place. It is exactly 0 below -87, where it would be subnormal.
-inline Vec exp(Vec x) {
-  constexpr float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f, log2_e = 1.44269504f;
+// For x up to 127: 2^n × 2^r with |r| ≤ 1/2, and 2^r by a minimax fit that is within 1e-7.
+// It is exactly 1 at 0, and exactly 0 from -127 down.
+inline Vec exp2(Vec x) {
   // Adding this leaves the nearest whole number, plus the exponent's bias, in the low bits.
   constexpr float rounder = 0x1.8p23f + 127;
-  const auto vanishes = x < -87.0f;
-  x = x > 88.0f ? splat(88.0f) : x;
-  const Vec rounded = fma(x, splat(log2_e), splat(rounder)), n = rounded - rounder;
-  const Vec r = fma(n, splat(-ln2_low), fma(n, splat(-ln2_high), x));
-  constexpr float coefficients[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-  Vec series = splat(1 / 5040.f);
+  constexpr float coefficients[] = {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1};
+  x = max(splat(-127), x);
+  const Vec rounded = x + rounder, r = x - (rounded - rounder);
+  Vec series = splat(0.00132647273f);
   UNROLLED for (float coefficient : coefficients) series = fma(series, r, splat(coefficient));
-  return vanishes ? Vec{} : series * Vec(Bits(rounded) << 23);
+  return series * Vec(Bits(rounded) << 23);
 }
 
-inline Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+inline Vec silu(Vec x) { return x / (1.0f + exp2(max(splat(-127 / log2_e), x) * -log2_e)); }
 
 inline float sum_of_squares(const float* x, Index count) {
   Vec total = {};

@@ -32,6 +32,8 @@ void use_instruction_set(PyObject* name) {
   require(false, "This processor lacks that instruction set.");
 }
 
+PyObject* panel_width() { return PyLong_FromLongLong(active->panel_width); }
+
 void expect_indices(const char* name, const View& indices, Index count, Index low, Index end) {
   expect(name, indices, i32, {count});
   expect_within(name, indices.at<std::int32_t>(), count, low, end);
@@ -77,11 +79,11 @@ PyObject* hold_weight(PyObject* panels, PyObject* scales, PyObject* bias, Index 
   convert(bias, weight.bias);
   const Index* shape = weight.panels.shape;
   expect_floats(weight.panels);
-  expect("panels", weight.panels, weight.panels.type, {any, any, any, panel_width});
+  expect("panels", weight.panels, weight.panels.type, {any, any, any, any});
   if (weight.panels.type == Type::float8) {
     require(0 <= block_offset && block_offset < block_size, "An offset lies within its block.");
     const Index blocks = ceil_div(block_offset + shape[2], block_size);
-    expect("scales", weight.scales, f32, {shape[0], shape[1], blocks, panel_width});
+    expect("scales", weight.scales, f32, {shape[0], shape[1], blocks, shape[3]});
   }
   require(weight.panels.dense_from(0) && weight.scales.dense_from(0), "Panels are contiguous.");
   return hold(weight, PyTuple_Pack(3, panels, scales, bias));
@@ -99,11 +101,17 @@ PyObject* hold_cached(PyObject* numbers, PyObject* scales) {
   return hold(cached, PyTuple_Pack(2, numbers, scales));
 }
 
+void expect_features(const Weight& weight, Index out_features) {
+  const Index* shape = weight.panels.shape;
+  require(shape[3] == active->panel_width, "The weight is packed for another instruction set.");
+  require(ceil_div(out_features, shape[3]) == shape[1], "The panels hold other features.");
+}
+
 void linear(View x, PyObject* packed, Index out_features, View out) {
   const Weight& weight = held<Weight>(packed);
   const Index* shape = weight.panels.shape;
   x = with_heads(x), out = with_heads(out);
-  require(ceil_div(out_features, panel_width) == shape[1], "The panels hold other features.");
+  expect_features(weight, out_features);
   expect("x", x, f32, {any, shape[0], shape[2]});
   expect("out", out, f32, {x.shape[0], shape[0], out_features});
   if (weight.bias) expect("bias", weight.bias, f32, {out_features});
@@ -114,8 +122,8 @@ void linear(View x, PyObject* packed, Index out_features, View out) {
 void embed(View ids, PyObject* packed, Index out_features, View out) {
   const Weight& weight = held<Weight>(packed);
   const Index* shape = weight.panels.shape;
-  require(shape[0] == 1 && ceil_div(out_features, panel_width) == shape[1],
-          "The panels hold other features.");
+  expect_features(weight, out_features);
+  require(shape[0] == 1, "An embedding has one group.");
   expect("ids", ids, i32, {any});
   expect("out", out, f32, {ids.shape[0], shape[2]});
   active->embed(ids, weight, out_features, out);
@@ -278,7 +286,7 @@ PyMethodDef kernel_methods[] = {
     METHOD(rms_norm),         METHOD(silu_and_mul),        METHOD(rope),
     METHOD(store),            METHOD(rope_and_store),      METHOD(paged_attention),
     METHOD(sparse_attention), METHOD(merge_attention),     METHOD(causal_conv),
-    METHOD(gated_delta_rule), {},
+    METHOD(gated_delta_rule), METHOD(panel_width),         {},
 };
 
 }  // namespace dcp

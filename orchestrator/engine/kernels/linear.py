@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine import native
-from orchestrator.engine.kernels import reference
+from orchestrator.engine.kernels import huge_pages, reference
 
-PANEL_WIDTH = 32
 _TORCH_TILE_NUMBERS = 1 << 18
 
 
@@ -52,8 +51,9 @@ class Linear:
         self._weight = weight
         self._kernels = native.kernels_for(weight)
         if self._kernels:
-            self._weight = _panels(weight)
-            self._scales = None if self._scales is None else _panels(self._scales)
+            panel_width = self._kernels.panel_width()
+            self._weight = _panels(weight, panel_width)
+            self._scales = None if self._scales is None else _panels(self._scales, panel_width)
             self._handle = self._kernels.hold_weight(
                 self._weight, self._scales, self._bias, *self._blocks
             )
@@ -106,17 +106,17 @@ class Linear:
         return reference.dequantize(numbers, self._scales[..., features, :], *self._blocks)
 
 
-def _panels(weight: Tensor) -> Tensor:
-    """`[groups, panel, in, PANEL_WIDTH]`, which the kernel reads from front to back."""
+def _panels(weight: Tensor, panel_width: int) -> Tensor:
+    """`[groups, panel, in, panel_width]`, which the kernel reads from front to back."""
     grouped = weight if weight.dim() == 3 else weight[None]
     groups, width, depth = grouped.shape
-    if padding := -width % PANEL_WIDTH:
+    if padding := -width % panel_width:
         grouped = torch.cat([grouped, grouped.new_zeros(groups, padding, depth)], dim=1)
-    panels = (width + padding) // PANEL_WIDTH
+    panels = (width + padding) // panel_width
     # Two bfloat16 numbers share a word, from which a shift or a mask makes each a float32.
     per_word = 2 if weight.dtype == torch.bfloat16 else 1
-    tiled = grouped.unflatten(1, (panels, per_word, PANEL_WIDTH // per_word))
-    packed = weight.new_empty(groups, panels, depth, PANEL_WIDTH // per_word, per_word)
+    tiled = grouped.unflatten(1, (panels, per_word, panel_width // per_word))
+    packed = huge_pages.empty(groups, panels, depth, panel_width, dtype=weight.dtype)
     for half in range(per_word):
-        packed[..., half] = tiled[:, :, half].transpose(2, 3)
-    return packed.flatten(3)
+        packed[..., half::per_word] = tiled[:, :, half].transpose(2, 3)
+    return packed

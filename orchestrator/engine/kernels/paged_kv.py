@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orchestrator.backends.builtin_memory import FP8_SCALE_BLOCK
 from orchestrator.engine import native
-from orchestrator.engine.kernels import reference
+from orchestrator.engine.kernels import huge_pages, reference
 
 
 class _Cached(NamedTuple):
@@ -70,7 +70,10 @@ class PagedKV:
         def allocate(dim: int) -> _Cached:
             # Left unwritten, so that the system commits a page only once a token lands in it.
             shape = (kv_heads, num_pages * page_size)
-            numbers = torch.empty(*shape, dim, dtype=dtype, device=device)
+            if torch.device(device).type == "cpu":
+                numbers = huge_pages.empty(*shape, dim, dtype=dtype)
+            else:
+                numbers = torch.empty(*shape, dim, dtype=dtype, device=device)
             if dtype != reference.FP8:
                 return _Cached(numbers, None)
             return _Cached(numbers, torch.empty(*shape, _scale_blocks(dim), device=device))

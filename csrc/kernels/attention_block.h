@@ -1,0 +1,208 @@
+// Attention with an online softmax, in float32 and in base 2.
+//
+// A *query* is one head of one row. A *block* is the neighbouring queries that share a KV head and
+// a sequence, and so each tile. A *group* is as many of them as the registers hold sums for.
+//
+// Keys are transposed, so that scores and outputs are both plain matrix products in which no sum
+// crosses lanes. Tiles start at fixed positions and a hidden token adds exactly 0, so prefill and
+// decode give the same bits.
+
+constexpr Index max_block_queries = 96;
+
+// sums[q] += factors[q × stride + k] × the numbers at `row(k)`, for each `k` below `depth` in turn.
+template <int count, int vectors, class Rows>
+INLINED void add_products(Vec (&sums)[count][vectors], const float* factors, Index stride,
+                          Index depth, Rows row, Fetcher& shared) {
+  Fetcher fetcher = shared;  // a copy can live in registers
+  for (Index k = 0; k < depth; k++) {
+    fetcher.tick();
+    const auto* numbers = row(k);
+    UNROLLED for (int v = 0; v < vectors; v += 2) {
+      Vec pair[2];
+      load_pair(numbers + v * lanes, pair);
+      UNROLLED for (int q = 0; q < count; q++) {
+        const Vec factor = splat(factors[q * stride + k]);
+        sums[q][v] = fma(factor, pair[0], sums[q][v]);
+        sums[q][v + 1] = fma(factor, pair[1], sums[q][v + 1]);
+      }
+      // Makes the compiler load the factors again. Keeping them would push sums out of registers.
+      if constexpr (registers == 16) asm volatile("" ::: "memory");
+    }
+  }
+  shared = fetcher;
+}
+
+class AttentionBlock {
+ public:
+  AttentionBlock(const Cached& cached_keys, const Cached& cached_values)
+      : keys(cached_keys, 2 * lanes),
+        values(cached_values, 4 * lanes),
+        values_in_keys(cached_values.numbers.data == cached_keys.numbers.data),
+        token_lines(keys.token_lines + (values_in_keys ? 0 : values.token_lines)),
+        lines(tile_tokens * token_lines + 1) {
+    const Index tile_floats = tile_tokens * std::max(keys.width, values.width);
+    const Index query_floats = keys.width + values.width + tile_tokens;
+    widened = scratch(2 * tile_floats + max_block_queries * query_floats);
+    transposed = widened + tile_floats;
+    queries = transposed + tile_floats;
+    outputs = queries + max_block_queries * keys.width;
+    scores = outputs + max_block_queries * values.width;
+  }
+
+  void start(Index kv_head) {
+    head = kv_head;
+    size = longest = 0;
+  }
+
+  // Adds a query that sees the first `length` tokens.
+  void add(const float* query, float scale, Index length, float* out) {
+    for (Index i = 0; i < keys.width; i += lanes)
+      store(queries + size * keys.width + i,
+            i < keys.dim ? load(query + i, keys.dim - i) * (scale * log2_e) : Vec{});
+    std::fill_n(outputs + size * values.width, values.width, 0.0f);
+    states[size++] = {Vec{}, std::numeric_limits<float>::lowest(), length, out};
+    longest = std::max(longest, length);
+  }
+
+  // `tokens.next(slots, count)` gives the slots of the next `count` tokens.
+  template <class Tokens>
+  void attend(Tokens tokens) {
+    // Places beyond the last token keep an earlier slot, or 0, so all of them can be read.
+    Index slots[2][tile_tokens] = {}, *current = slots[0], *next = slots[1];
+    tokens.next(current, tokens_from(0));
+    list_lines(current);
+    for (Index line = 0; line < tokens_from(0) * token_lines; line++) prefetch(lines[line]);
+    for (position = 0; position < longest; position += tile_tokens, std::swap(current, next)) {
+      const Index num_next = tokens_from(position + tile_tokens);
+      tokens.next(next, num_next);
+      if (num_next) list_lines(next);
+      if constexpr (registers == 32)
+        attend_tile<6, 4>(current, num_next);
+      else if (size <= 3)
+        attend_tile<3, 4>(current, num_next);
+      else
+        attend_tile<6, 2>(current, num_next);
+    }
+  }
+
+  void finish(bool with_lse) const {
+    for (Index q = 0; q < size; q++) {
+      const State& state = states[q];
+      const float total = sum(state.weights), factor = state.length ? 1 / total : 0;
+      for (Index i = 0; i < values.dim; i++)
+        state.out[place_in_pair(values.type, i)] = outputs[q * values.width + i] * factor;
+      if (with_lse)
+        state.out[values.dim] = state.length ? state.peak / log2_e + std::log(total) : -infinity;
+    }
+  }
+
+ private:
+  struct State {
+    Vec weights;  // the sum so far of 2^(score - peak), spread over the lanes
+    float peak;
+    Index length;
+    float* out;
+  };
+
+  // How many tokens the tile at `first` has.
+  Index tokens_from(Index first) const { return std::clamp<Index>(longest - first, 0, tile_tokens); }
+
+  // How many of this tile's tokens any of `count` queries sees.
+  Index seen(Index first, Index count) const {
+    Index length = 0;
+    for (Index q = first; q < first + count; q++) length = std::max(length, states[q].length);
+    return std::clamp<Index>(length - position, 0, tile_tokens);
+  }
+
+  // Keys and values take turns, since two streams come from memory faster than one.
+  void list_lines(const Index* slots) {
+    keys.list_lines(head, slots, lines.data(), token_lines);
+    if (!values_in_keys) values.list_lines(head, slots, &lines[keys.token_lines], token_lines);
+  }
+
+  // In groups of at most `most` queries, each with `vectors` of sums.
+  template <int most, int vectors>
+  OUT_OF_LINE void attend_tile(const Index* slots, Index num_next) {
+    const Index count = tokens_from(position), groups = ceil_div(size, most);
+    const Index ticks = groups * tile_tokens * (keys.width + values.width) / (vectors * lanes);
+    Fetcher fetcher(lines.data(), num_next * token_lines, ticks);
+    const auto for_each_group = [&](auto kernel) {
+      for (Index left = groups, first = 0, share; left > 0; left--, first += share) {
+        share = size - first == left * most ? most : ceil_div(size - first, left);
+        with_constant<most>(share, [&](auto constant) { kernel(constant, first); });
+      }
+    };
+    keys.read(head, slots, count, widened,
+              [&](const auto& tile) { transpose(tile, count, keys.width, transposed); });
+    for_each_group([&](auto share, Index first) { score<share, vectors>(first, fetcher); });
+    for (Index q = 0; q < size; q++) weigh(q);
+    values.read(head, slots, count, widened, [&](const auto& tile) {
+      for_each_group(
+          [&](auto share, Index first) { accumulate<share, vectors>(first, tile, fetcher); });
+    });
+  }
+
+  template <int count, int vectors>
+  OUT_OF_LINE void score(Index first, Fetcher& fetcher) const {
+    const Index width = keys.width;
+    for (Index token = 0, end = seen(first, count); token < end; token += vectors * lanes) {
+      const float* columns = transposed + transposed_start(token, width);
+      const auto row = [columns](Index i) { return columns + i * strip_tokens; };
+      Vec sums[count][vectors] = {};
+      add_products(sums, queries + first * width, width, width, row, fetcher);
+      float* results = scores + first * tile_tokens + token;
+      UNROLLED for (int q = 0; q < count; q++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+          store(results + q * tile_tokens + v * lanes, sums[q][v]);
+    }
+  }
+
+  // Turns a query's scores into weights, and rescales its past if the peak rises.
+  void weigh(Index q) {
+    State& state = states[q];
+    float* own = scores + q * tile_tokens;
+    for (Index t = seen(q, 1); t < tile_tokens; t++) own[t] = -infinity;
+    Vec peaks = load(own);
+    for (Index t = lanes; t < tile_tokens; t += lanes) peaks = max(peaks, load(own + t));
+    if (any_above(peaks, state.peak)) {
+      const float peak = largest(peaks);
+      const Vec shrink = exp2(splat(state.peak - peak));
+      float* output = outputs + q * values.width;
+      for (Index i = 0; i < values.width; i += lanes) store(output + i, load(output + i) * shrink);
+      state.weights *= shrink;
+      state.peak = peak;
+    }
+    Vec total = state.weights;
+    const Vec peak = splat(state.peak);
+    for (Index t = 0; t < tile_tokens; t += lanes) {
+      const Vec weights = exp2(load(own + t) - peak);
+      store(own + t, weights);
+      total += weights;
+    }
+    state.weights = total;
+  }
+
+  // Outputs stay in `load_pair`'s order until they are finished.
+  template <int count, int vectors, class T>
+  OUT_OF_LINE void accumulate(Index first, const Tile<T>& tile, Fetcher& fetcher) const {
+    const Index end = seen(first, count), width = values.width;
+    for (Index i = 0; i < width; i += vectors * lanes) {
+      const auto row = [&tile, i](Index t) { return tile.tokens[t] + i; };
+      float* output = outputs + first * width + i;
+      Vec sums[count][vectors];
+      UNROLLED for (int q = 0; q < count; q++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[q][v] = load(output + q * width + v * lanes);
+      add_products(sums, scores + first * tile_tokens, tile_tokens, end, row, fetcher);
+      UNROLLED for (int q = 0; q < count; q++)
+        UNROLLED for (int v = 0; v < vectors; v++) store(output + q * width + v * lanes, sums[q][v]);
+    }
+  }
+
+  const TileReader keys, values;
+  const bool values_in_keys;
+  const Index token_lines;
+  std::vector<std::uintptr_t> lines;  // of the next tile
+  float *widened, *transposed, *queries, *outputs, *scores;
+  State states[max_block_queries];
+  Index head = 0, size = 0, longest = 0, position = 0;
+};
