@@ -101,6 +101,8 @@ class VllmTpu(Vllm):
                 "DCP's KV saving is unconfirmed outside MaxText: tpu-inference pads the KV heads "
                 "to the whole mesh, which may undo it. Use --maxtext-checkpoint."
             )
+        if settings.speculative_tokens and self.model.recurrences:
+            yield "On TPU a hybrid model loses prefix caching when it speculates."
         if layout.ranks > self.devices.per_host:
             yield "The command needs a Ray cluster of exactly this slice's hosts, in RAY_ADDRESS."
         if layout.ranks < self.devices.per_host:

@@ -40,7 +40,7 @@ def plan_from_document(document: Any, source: str) -> Plan:
         raise BadInputError(f"In {source}, format is missing. Make plans with `plan -o FILE`.")
     if fields["format"] != FORMAT:
         raise BadInputError(
-            f"In {source}, format is {str(fields['format'])[:20]}, and this release reads "
+            f"In {source}, format is {repr(fields['format'])[:20]}, and this release reads "
             f"{FORMAT}. Upgrade dcp-orchestrator, or make the plan again."
         )
     devices = reader.sized(DevicePool, fields.get("devices"), "devices")

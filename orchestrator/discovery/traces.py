@@ -23,7 +23,7 @@ _Tokens = Annotated[int, Field(le=1 << 30)]
 class TracedRequest(BaseModel):
     """`timestamp` is in milliseconds. Equal `hash_ids` mark equal blocks of a prompt."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     input_length: _Tokens = Field(ge=1)
     output_length: _Tokens = Field(ge=0)
@@ -44,6 +44,12 @@ def read_trace(path: Path) -> list[TracedRequest]:
         requests = [validated(adapter, files.parse_json(*place), place[1]) for place in places]
     if not requests:
         raise BadInputError(f"Cannot use {source}: it has no requests.")
+    is_timed = [request.timestamp is not None for request in requests]
+    if any(is_timed) and not all(is_timed):
+        raise BadInputError(
+            f"In request {is_timed.index(False) + 1} of {source}, timestamp is missing. "
+            "Give one for every request, or for none."
+        )
     return requests
 
 

@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from orchestrator.backends import Backend
+from orchestrator.spec.caches import stage_kv_bytes_per_token
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.dtypes import BITS, DType
 from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import ModelShape
 from orchestrator.spec.settings import PartialSettings, Settings
+from orchestrator.spec.split import Shard
 from orchestrator.spec.workload import PartialWorkload, Workload
 
 # Prompt and output tokens: a long chat turn on accelerators, and a short one on a laptop.
@@ -143,6 +146,8 @@ def check_settings(backend: Backend, settings: Settings) -> None:
             f"--max-model-len {settings.max_model_len:,} exceeds the {model.max_positions:,} "
             f"positions of {model.name}. Use at most that."
         )
+    if not stage_kv_bytes_per_token(model, Shard(Layout(), 0), settings):
+        raise BadInputError(f"No layer of {model.name} keeps its tokens, so it has no KV to plan.")
     if settings.speculative_tokens and not model.mtp_layers:
         raise BadInputError(f"{model.name} has no MTP layer. Leave out --speculative-tokens.")
     rows = settings.max_num_seqs * (1 + settings.speculative_tokens)

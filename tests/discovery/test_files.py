@@ -145,6 +145,8 @@ def test_a_trace_becomes_means_a_rate_and_the_share_of_reused_prefixes(saved):
 def test_a_traces_mistake_is_named_with_its_line(saved):
     with pytest.raises(BadInputError, match=r"line 5 .* output_length is missing"):
         read_trace(saved(TRACE + '\n{"input_length": 5}'))
+    with pytest.raises(BadInputError, match=r"request 4 .* timestamp is missing"):
+        read_trace(saved(TRACE + '{"input_length": 5, "output_length": 5}'))
 
 
 def changed_plan(path, value):

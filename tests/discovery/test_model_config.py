@@ -154,6 +154,12 @@ def test_what_is_not_accounted_for_reaches_the_plan_as_a_warning(fields, phrase)
     assert warning in api.plan(shape(**fields), "1xH100").best.warnings
 
 
+def test_a_model_of_windows_alone_has_no_cache_to_plan():
+    sizes = dict.fromkeys(("head_dim", "q_lora_rank", "o_lora_rank", "sliding_window"), 128)
+    with pytest.raises(BadInputError, match="no KV to plan"):
+        api.plan(shape(compress_ratios=[0] * 4, o_groups=2, **sizes), "1xH100")
+
+
 CONFIGS = [DENSE | parts for parts in (GDN | EXPERTS, MLA | BLOCK_FP8, SPARSE_MLA | EXPERTS)]
 ODD = [None, 0, -1, 1, 3, 1.5, 4096, 2**24, 10**30, float("nan"), True, "", "x", [], [1], {"a": 1}]
 
