@@ -1,6 +1,7 @@
 """`orchestrator status`."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from orchestrator.spec.layout import Layout
 
 Json = dict[str, Any]
 _SHOWN_FAILURES = 3
+_WIDTH = 100
 
 
 def status(
@@ -46,7 +48,7 @@ def describe(model: Json) -> Iterator[str]:
         ]
     )
     if notes := list(_notes(model)):
-        yield from ("", *notes)
+        yield from ("", *(textwrap.fill(note, _WIDTH, break_on_hyphens=False) for note in notes))
 
 
 def _replica_row(replica: Json) -> list[str]:

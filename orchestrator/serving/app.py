@@ -12,7 +12,7 @@ from orchestrator.serving.cluster import internals
 from orchestrator.serving.config import ModelEntry, check_distinct, read_key, read_service
 from orchestrator.serving.control.supervisor import find_supervisor
 from orchestrator.serving.gateway.access import Access
-from orchestrator.serving.gateway.deployment import front_application
+from orchestrator.serving.gateway.deployment import proxied_application
 from orchestrator.serving.options import Endpoint
 from orchestrator.serving.preparation import prepare_on_cluster
 from orchestrator.spec.devices import DevicePool
@@ -28,7 +28,7 @@ def build(arguments: dict[str, Any]) -> Any:
     api_key = read_key("api", None, service.api_key_file)
     admin_key = read_key("admin", None, service.admin_key_file)
     access = Access.of(Endpoint(host, port, api_key, admin_key))
-    return front_application(access, service.gateways, models)
+    return proxied_application(access, service.gateways, models)
 
 
 def _pools(entry: ModelEntry) -> Sequence[DevicePool]:

@@ -50,6 +50,16 @@ class Call(NamedTuple):
         return {choice: _joined(own) for choice, own in parts.items()}
 
 
+class Order(NamedTuple):
+    """A call on its way to a replica, with the body as the client sent it."""
+
+    id: str
+    route: str
+    body: bytes
+    created: int
+    sent: tuple[Sent, ...]
+
+
 def _joined(parts: list[Sent]) -> Sent:
     token_ids: list[int] = []
     for part in parts:
@@ -61,7 +71,6 @@ def _joined(parts: list[Sent]) -> Sent:
         parts[-1].finished,
         "".join(part.reasoning for part in parts),
         next((part.prompt_ids for part in parts if part.prompt_ids), ()),
-        next((part.obstacle for part in parts if part.obstacle), ""),
     )
 
 
@@ -97,6 +106,13 @@ class Piece(NamedTuple):
     @property
     def is_last(self) -> bool:
         return self.usage is not None or self.status != 200
+
+
+class Delivery(NamedTuple):
+    """Pieces of several responses, each ended by None. `sent_at_s` is on their marks' clock."""
+
+    pieces: list[tuple[str, Piece | None]]
+    sent_at_s: float
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from orchestrator.serving.cluster.ports import check_port
 from orchestrator.serving.control import applications
 from orchestrator.serving.control.records import Owner
 from orchestrator.serving.control.supervisor import find_or_start_supervisor, find_supervisor
-from orchestrator.serving.gateway.access import Access
-from orchestrator.serving.gateway.deployment import front_application
+from orchestrator.serving.gateway.deployment import listening_application
 from orchestrator.serving.options import Endpoint, ModelOptions
 from orchestrator.serving.protocol import Json
 from orchestrator.spec.errors import BadInputError, StartError
@@ -62,15 +61,9 @@ def check_cluster_is_free(endpoint: Endpoint) -> None:
             "An orchestrator already serves on this cluster. Stop it, change its layout with "
             "`orchestrator apply`, or serve several models from one --config file."
         )
-    if (taken := internals.serve_address()) is None:
-        on_head = ray.remote(check_port).options(num_cpus=0, resources=internals.ON_HEAD_NODE)
-        if fault := ray.get(on_head.remote(endpoint.host, endpoint.port)):
-            raise BadInputError(fault)
-    elif taken != (endpoint.host, endpoint.port):
-        raise BadInputError(
-            f"Ray Serve already listens on {taken[0]}:{taken[1]} in this cluster. "
-            "Pass that --host and --port, or end it with `serve shutdown`."
-        )
+    on_head = ray.remote(check_port).options(num_cpus=0, resources=internals.ON_HEAD_NODE)
+    if fault := ray.get(on_head.remote(endpoint.host, endpoint.port)):
+        raise BadInputError(fault)
 
 
 @contextlib.contextmanager
@@ -84,13 +77,10 @@ def running(models: list[ModelOptions], endpoint: Endpoint, is_private: bool) ->
         if owner:
             supervisor.follow.remote(Owner("actor", _OWNER))
         if starts_serve:
-            http = {"host": endpoint.host, "port": endpoint.port}
-            everywhere = endpoint.gateways > 1 and not endpoint.is_loopback
-            proxies = "EveryNode" if everywhere else "HeadOnly"
-            serve.start(proxies, http, logging_config=applications.QUIET_LOGS)
-        front = front_application(Access.of(endpoint), endpoint.gateways, None)
+            serve.start("Disabled", logging_config=applications.QUIET_LOGS)
         ray.get(supervisor.configure.remote(models))
-        target = serve.RunTarget(front, applications.FRONT_APPLICATION)
+        front = listening_application(endpoint)
+        target = serve.RunTarget(front, applications.FRONT_APPLICATION, route_prefix=None)
         try:
             serve.run_many([target], wait_for_applications_running=False)
         except RayError as error:

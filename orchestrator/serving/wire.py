@@ -42,6 +42,11 @@ class ApiError(Exception):
         return Piece(data, streamed, self.status)
 
 
+def cannot_resume(reason: str) -> ApiError:
+    message = f"The replica was lost, and the stream cannot be resumed: {reason}. Send it again."
+    return ApiError(502, message, code="replica_lost")
+
+
 def event(payload: Json) -> bytes:
     return b"data: " + to_json(payload) + b"\n\n"
 

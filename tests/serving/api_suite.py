@@ -93,9 +93,7 @@ class ApiSuite:
 
     def test_penalties_break_a_repetition(self, server):
         def repeats(**penalty):
-            return (
-                complete(server, " cat" * 8, max_tokens=12, **penalty).choices[0].text.count("cat")
-            )
+            return complete(server, max_tokens=21, **penalty).choices[0].text.count(",")
 
         assert repeats(frequency_penalty=2, presence_penalty=2) < repeats()
 

@@ -31,7 +31,7 @@ def server(stage):
 @pytest.fixture(scope="module")
 def stalled_reader(server):
     """Opened first, so that the server's patience runs out while other tests run."""
-    body = {"prompt": "a", "max_tokens": 500, "logprobs": 20, "stream": True, "ignore_eos": True}
+    body = {"prompt": "a", "max_tokens": 300, "logprobs": 20, "stream": True, "ignore_eos": True}
     data = json.dumps(body)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
     with socket.socket() as connection:

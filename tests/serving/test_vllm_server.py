@@ -74,9 +74,16 @@ class TestSmolLM(ApiSuite):
         answer = chat(server, response_format=schema, max_completion_tokens=30)
         assert json.loads(answer.choices[0].message.content) == {"city": "Paris"}
         tool = {"type": "function", "function": {"name": "visit", "parameters": city}}
-        forced = {"type": "function", "function": {"name": "visit"}}
-        answer = chat(server, tools=[tool], tool_choice=forced, max_completion_tokens=60)
-        assert answer.choices[0].message.tool_calls[0].function.name == "visit"
+        body = {"messages": QUESTION, "temperature": 0, "max_tokens": 30, "tools": [tool]}
+        body["tool_choice"] = {"type": "function", "function": {"name": "visit"}}
+        with directly(server) as vllm:
+            own = vllm.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+        ours = server.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+        for message in (own, ours):
+            for call in message.get("tool_calls") or ():
+                del call["id"]
+        assert ours == own
+        assert "visit" in json.dumps(ours), ours
 
     def test_fuzzing_gives_no_server_error(self, server):
         assert fuzzing.faults(server, 200) == []

@@ -8,7 +8,6 @@ import pytest
 from orchestrator.serving.protocol import CHAT, Call
 from orchestrator.serving.vllm import relay, resume
 from orchestrator.serving.vllm.cause import own_cause
-from orchestrator.serving.wire import ApiError
 
 WORDS = ["?", "<think>", "So", " two", "</think>", "It", " is", " two", ".", " Bye"]
 PROMPT = [0, 0, 0]
@@ -41,13 +40,13 @@ async def detokenize(ids):
 def broken_after(tokens, body=BODY, held_back=()):
     """What the client ends up with: reasoning, content, role chunks, and usage."""
     before = list(vllm_chunks(PROMPT, held_back))[: tokens + 1]
-    first = relay.StreamRelay(Call("id", CHAT, body)).piece(before, 0)
+    first = relay.StreamRelay(Call("id", CHAT, body), None).piece(before, 0)
     call = Call("id", CHAT, body, sent=first.sent)
     seam = asyncio.run(resume.continuation(call, detokenize))
     upstream = seam.upstream_body(relay.upstream_body(body))
     assert upstream["max_tokens"] == body["max_tokens"] - tokens
     prompt = upstream.get("kv_transfer_params", {}).get("prompt_token_ids", PROMPT)
-    second = relay.StreamRelay(call, seam.counted).piece(seam.rewrite(vllm_chunks(prompt)), 0)
+    second = relay.StreamRelay(call, None, seam.counted).piece(seam.rewrite(vllm_chunks(prompt)), 0)
     chunks = relay.EventReader().feed(first.data + second.data)
     deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
     joined = ["".join(d.get(name, "") for d in deltas) for name in ("reasoning", "content", "role")]
@@ -79,17 +78,18 @@ def test_text_held_back_for_a_stop_string_that_never_comes_is_sent():
         ({"messages": [{"content": [{"type": "image_url"}]}]}, "more than text"),
     ],
 )
-def test_what_cannot_be_resumed_safely_is_an_explicit_error(asked, reason):
-    with pytest.raises(ApiError, match=reason):
-        broken_after(3, BODY | asked)
+def test_what_cannot_be_resumed_is_marked_from_its_first_token(asked, reason):
+    body = BODY | asked
+    stream = relay.StreamRelay(Call("id", CHAT, body), resume.obstacle(body))
+    opening, first_token = stream.piece(list(vllm_chunks(PROMPT))[:2], 0).sent
+    assert (opening.obstacle, reason in first_token.obstacle) == ("", True)
 
 
-def test_a_half_sent_tool_call_is_an_explicit_error():
+def test_a_half_sent_tool_call_cannot_be_resumed():
     chunks = list(vllm_chunks(PROMPT))[:3]
     chunks[-1]["choices"][0]["delta"] = {"tool_calls": [{"index": 0}]}
-    sent = relay.StreamRelay(Call("id", CHAT, BODY)).piece(chunks, 0).sent
-    with pytest.raises(ApiError, match="a tool call has begun"):
-        asyncio.run(resume.continuation(Call("id", CHAT, BODY, sent=sent), detokenize))
+    sent = relay.StreamRelay(Call("id", CHAT, BODY), None).piece(chunks, 0).sent
+    assert [part.obstacle for part in sent] == ["", "", "a tool call has begun"]
 
 
 def test_the_cause_of_a_failure_is_its_first_error_and_no_echo():

@@ -1,6 +1,6 @@
-"""Has the kernel drop clients that stop reading.
+"""Has the kernel drop clients that stop reading from Serve's proxy.
 
-Serve's proxy buffers a response without limit and hides that from the gateway, and it takes no
+The proxy buffers a response without limit and hides that from the gateway, and it takes no
 middleware. So the option is set on its listening socket, from which each connection inherits it.
 """
 

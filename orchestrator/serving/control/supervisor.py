@@ -192,7 +192,6 @@ class Supervisor:
 
     def _wake(self) -> None:
         self._spawn(self._tick())
-        self._spawn(keep_dropping_stalled_readers())
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         if not (saved := restarted and internals.recall(_STATE_KEY)):
             return
@@ -287,6 +286,7 @@ class Supervisor:
             with contextlib.suppress(RayActorError, ValueError):
                 await ray.get_actor(owner.name, NAMESPACE).hold.remote()
         else:
+            self._spawn(keep_dropping_stalled_readers())
             while owner.name in await applications.names():
                 await asyncio.sleep(_FRONT_CHECK_S)
         await self.close(drain_timeout_s=0)

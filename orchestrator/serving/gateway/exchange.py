@@ -1,23 +1,20 @@
 """One completion request, from its arrival to its last byte, on as many replicas as it takes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 
-import grpc
 from pydantic_core import to_json
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 
 from orchestrator.serving.control.records import Demand, Observations, Outcome, Receipt, Ticket
 from orchestrator.serving.gateway.demand import read_demand
+from orchestrator.serving.gateway.feeds import Inbox
 from orchestrator.serving.gateway.link import Link
 from orchestrator.serving.gateway.reply import Reply
 from orchestrator.serving.gateway.stopwatch import Stopwatch
-from orchestrator.serving.protocol import Piece, Sent, Usage
-from orchestrator.serving.wire import ApiError, parse_body
+from orchestrator.serving.protocol import Order, Piece, Sent, Usage
+from orchestrator.serving.wire import ApiError, cannot_resume, parse_body
 
 # Losses in a row with no new token in between. More would suggest that the request is the cause.
 _FRUITLESS_LOSSES = 3
@@ -35,13 +32,13 @@ class Exchange:
         self._stopwatch = Stopwatch(time.monotonic())
         self._model: str | None = None
         self._ticket: Ticket | None = None
-        self._attempt: asyncio.Timeout | None = None
+        self._inbox: Inbox | None = None
         self._sent: list[Sent] = []
         self._resumed = 0
         self._usage: Usage | None = None
 
     async def run(self, read_body: Callable[[], Awaitable[bytes]]) -> None:
-        """Serve cancels this when the client disconnects."""
+        """Cancel this when the client disconnects."""
         outcome: Outcome = "cancelled"
         self._link.open_requests[self._id] = self._interrupt
         try:
@@ -74,6 +71,8 @@ class Exchange:
                 demand = self._after_loss(demand, ticket, fruitless)
 
     def _after_loss(self, demand: Demand, ticket: Ticket, fruitless: int) -> Demand:
+        if obstacle := next((part.obstacle for part in self._sent if part.obstacle), None):
+            raise cannot_resume(obstacle)
         lost = (*demand.lost, (ticket.replica, ticket.slot))
         if fruitless >= _FRUITLESS_LOSSES or len(lost) >= _LOSSES:
             message = f"{len(lost)} replicas failed while running this request, so it was given up."
@@ -85,29 +84,21 @@ class Exchange:
     async def _try(self, ticket: Ticket, body: bytes) -> Piece | None:
         """None if the replica was lost."""
         self._stopwatch.dispatched(time.monotonic())
-        generate = self._link.generator(ticket.slot)
-        pieces = generate.remote(self._id, self._route, body, self._created, tuple(self._sent))
-        last = None
-        try:
-            async with asyncio.timeout(None) as self._attempt:
-                async for piece, sent_at_s in pieces:
-                    self._stopwatch.record(piece, sent_at_s, time.monotonic(), self._observations)
-                    if piece.is_last:
-                        last, self._usage = piece, piece.usage
-                    else:
-                        self._sent += piece.sent
-                        await self._reply.send(piece)
-        except (RayError, RayServeException, grpc.RpcError, TimeoutError):
-            pass
-        finally:
-            self._attempt = None
-            if last is None:
-                pieces.cancel()
-        return last
+        order = Order(self._id, self._route, body, self._created, tuple(self._sent))
+        with self._link.feeds.attempt(ticket, order) as self._inbox:
+            while item := await self._inbox.get():
+                piece, sent_at_s = item
+                self._stopwatch.record(piece, sent_at_s, time.monotonic(), self._observations)
+                if piece.is_last:
+                    self._usage = piece.usage
+                    return piece
+                self._sent += piece.sent
+                await self._reply.send(piece)
+        return None
 
     def _interrupt(self) -> None:
-        if self._attempt and not self._attempt.expired():
-            self._attempt.reschedule(0)
+        if self._inbox:
+            self._inbox.close()
 
     @property
     def _observations(self) -> Observations:

@@ -1,20 +1,18 @@
-"""A gateway's ties to the rest of the service: the supervisor, and a handle to each slot."""
+"""A gateway's ties to the rest of the service: the supervisor, and the replicas' feeds."""
 
 import asyncio
 import contextlib
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from ray import serve
 from ray.exceptions import RayError
 
-from orchestrator.serving.control.applications import REPLICA_DEPLOYMENT
 from orchestrator.serving.control.records import Observations
+from orchestrator.serving.gateway.feeds import Feeds
 from orchestrator.serving.wire import ApiError
 
 _REPORT_S = 0.25
-_KEPT_HANDLES = 2048
 
 
 class Link:
@@ -26,20 +24,11 @@ class Link:
         self._observed: dict[tuple[str | None, str | None], Observations] = defaultdict(
             Observations
         )
-        self._handles: OrderedDict[str, Any] = OrderedDict()
+        self.feeds = Feeds()
         self._reporter = asyncio.create_task(self._keep_reporting())
 
     def observations(self, model: str | None, layout: str | None) -> Observations:
         return self._observed[model, layout]
-
-    def generator(self, slot: str) -> Any:
-        if slot not in self._handles:
-            handle = serve.get_deployment_handle(REPLICA_DEPLOYMENT, slot, _check_exists=False)
-            self._handles[slot] = handle.options(method_name="generate", stream=True)
-        self._handles.move_to_end(slot)
-        if len(self._handles) > _KEPT_HANDLES:
-            self._handles.popitem(last=False)
-        return self._handles[slot]
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Raises the `ApiError` that the supervisor returns."""

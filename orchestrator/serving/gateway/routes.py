@@ -1,5 +1,6 @@
 """The endpoint's routes, as one ASGI application."""
 
+import asyncio
 import re
 import time
 import uuid
@@ -11,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from orchestrator.serving.gateway.access import Access
 from orchestrator.serving.gateway.exchange import Exchange
@@ -57,12 +58,12 @@ class Routes:
             if path not in (CHAT, COMPLETIONS):
                 return await self._others(scope, receive, send)
             exchange = Exchange(self._link, self._request_id(request), path, Reply(send))
-            return await exchange.run(lambda: _read_body(request))
+            return await _while_connected(request, exchange)
         except ClientDisconnect:
             return None
 
     def _request_id(self, request: Request) -> str:
-        """Serve's proxy sets the header and echoes it, but keeps one that the client chose."""
+        """The HTTP server sets the header and echoes it, but keeps one that the client chose."""
         given = request.headers.get("x-request-id", "")
         unique = uuid.uuid4().hex[:8]
         return f"{given}-{unique}" if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
@@ -131,6 +132,28 @@ async def _read_body(request: Request) -> bytes:
         if len(body) > MAX_BODY_BYTES:
             raise too_large
     return bytes(body)
+
+
+async def _while_connected(request: Request, exchange: Exchange) -> None:
+    hang_up: asyncio.Future[Message] | None = None
+
+    async def read_body() -> bytes:
+        nonlocal hang_up
+        body = await _read_body(request)
+        # After the body, the only message that can still come is the disconnect.
+        hang_up = asyncio.ensure_future(request.receive())
+        hang_up.add_done_callback(lambda _: answering.cancel())
+        return body
+
+    answering = asyncio.create_task(exchange.run(read_body))
+    try:
+        await asyncio.wait([answering])
+        if not answering.cancelled():
+            answering.result()
+    finally:
+        answering.cancel()
+        if hang_up:
+            hang_up.cancel()
 
 
 def _refusal(_: Request, error: ApiError) -> Response:

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import os
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,8 @@ from ray import serve
 from orchestrator.serving.cluster import internals
 from orchestrator.serving.control.records import Failure, ReplicaRecord
 from orchestrator.serving.options import ReplicaSpec
-from orchestrator.serving.protocol import Call, Engine, EngineLostError, Piece, Sent
+from orchestrator.serving.protocol import Call, Delivery, Engine, EngineLostError, Order, Piece
+from orchestrator.serving.replica.feed import Feed
 from orchestrator.serving.replica.health import PULSE_S, Health
 from orchestrator.serving.wire import ApiError, parse_body
 from orchestrator.spec.errors import BadInputError, OrchestratorError, StartError
@@ -58,6 +58,7 @@ class Replica:
         self._failure: Failure | None = None
         self._engine = _engine_for(spec)
         self._health = Health(self._engine, spec)
+        self._feeds: dict[str, Feed] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
         backoff_s = await supervisor.backoff_s.remote(context.app_name)
@@ -77,24 +78,25 @@ class Replica:
             raise
         self._tasks.append(asyncio.create_task(self._watch()))
 
-    async def generate(
-        self, request_id: str, route: str, body: bytes, created: int, sent: tuple[Sent, ...]
-    ) -> AsyncIterator[tuple[Piece, float]]:
-        """Each piece comes with the time at which it left, on the clock of its marks.
-
-        If the engine is lost, the pieces stop short of the response's last.
-        """
-        if self._failure:
-            return
+    async def generate(self, name: str, order: Order) -> AsyncIterator[Delivery]:
+        """Opens a feed with its first request, and under that one's name."""
+        feed = self._feeds[name] = Feed()
+        feed.add(name, self._answer(order))
         try:
-            call = Call(request_id, route, parse_body(body), created, sent)
-            async with aclosing(self._engine.generate(call)) as pieces:
-                async for piece in pieces:
-                    yield piece, time.monotonic()
-        except ApiError as error:
-            yield error.piece(streamed=bool(sent)), time.monotonic()
-        except EngineLostError:
-            return
+            async with aclosing(feed.deliveries()) as deliveries:
+                async for delivery in deliveries:
+                    yield delivery
+        finally:
+            del self._feeds[name]
+
+    async def join(self, feed: str, name: str, order: Order) -> bool:
+        if feed in self._feeds:
+            self._feeds[feed].add(name, self._answer(order))
+        return feed in self._feeds
+
+    async def abort(self, feed: str, name: str) -> None:
+        if feed in self._feeds:
+            self._feeds[feed].abort(name)
 
     async def check_health(self) -> None:
         if self._failure:
@@ -104,6 +106,24 @@ class Replica:
         for task in self._tasks:
             task.cancel()
         await self._engine.stop()
+
+    async def _answer(self, order: Order) -> AsyncGenerator[Piece]:
+        """If the engine is lost, the pieces stop short of the response's last."""
+        if self._failure:
+            return
+        try:
+            call = Call(order.id, order.route, parse_body(order.body), order.created, order.sent)
+            async with aclosing(self._engine.generate(call)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except ApiError as error:
+            yield error.piece(streamed=bool(order.sent))
+        except EngineLostError:
+            return
+        except Exception:
+            # Left to look like a lost replica, it would be tried on the others too.
+            logger.exception("Request %s failed", order.id)
+            yield ApiError(500, "The server failed on this request.").piece(bool(order.sent))
 
     async def _start(self) -> None:
         limit_s = self._spec.health.startup_timeout_s

@@ -8,6 +8,7 @@ from pydantic_core import from_json, to_json
 
 from orchestrator.serving.protocol import Call, EngineLostError, Json, Piece
 from orchestrator.serving.vllm import relay, resume
+from orchestrator.serving.wire import cannot_resume
 
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 # Shorter than vLLM's own five seconds, so that it never closes a connection as we reuse it.
@@ -58,11 +59,14 @@ class VllmClient:
                         response.status, whole, sent_at_s, time.monotonic()
                     )
                     if seam:
-                        resume.refuse(f"vLLM refused the rest of it with status {piece.status}")
+                        raise cannot_resume(
+                            f"vLLM refused the rest of it with status {piece.status}"
+                        )
                     yield piece
                     return
                 events = relay.EventReader()
-                stream = relay.StreamRelay(call, *((seam.counted, seam.retracted) if seam else ()))
+                earlier = (seam.counted, seam.retracted) if seam else ()
+                stream = relay.StreamRelay(call, resume.obstacle(call.body), *earlier)
                 async for received in response.content.iter_any():
                     chunks = events.feed(received)
                     more = stream.piece(seam.rewrite(chunks) if seam else chunks, time.monotonic())
@@ -85,7 +89,7 @@ class VllmClient:
             try:
                 async with self._session.post("/detokenize", data=request) as response:
                     if response.status != 200:
-                        resume.refuse("vLLM cannot turn its tokens into text")
+                        raise cannot_resume("vLLM cannot turn its tokens into text")
                     text: str = from_json(await response.read())["prompt"]
             except aiohttp.ClientError as error:
                 raise EngineLostError(f"The connection to vLLM broke: {error}") from error

@@ -60,9 +60,15 @@ class EventReader:
 
 
 class StreamRelay:
-    """`counted` is how many tokens of its one choice a resumed stream has had before."""
+    """`obstacle` is why the stream could not be resumed once it has a token.
 
-    def __init__(self, call: Call, counted: int = 0, retracted: int = 0) -> None:
+    `counted` is how many tokens of its one choice a resumed stream has had before.
+    """
+
+    def __init__(
+        self, call: Call, obstacle: str | None, counted: int = 0, retracted: int = 0
+    ) -> None:
+        self._obstacle = obstacle or ""
         options = call.body.get("stream_options") or {}
         self._created = call.created
         self._wants_ids = bool(call.body.get("return_token_ids"))
@@ -117,7 +123,7 @@ class StreamRelay:
             self._counted[index] = total
             self._marks.append(Mark(index, new, now_s))
         token_ids = tuple(choice.get("token_ids") or ())
-        obstacle = ""
+        obstacle = self._obstacle if new or choice.get("text") else ""
         if delta.get("tool_calls"):
             obstacle = "a tool call has begun"
         elif len(token_ids) != new:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import NoReturn
 
 from orchestrator.serving.protocol import CHAT, Call, Json, Sent
 from orchestrator.serving.stops import StopScanner
 from orchestrator.serving.vllm.relay import is_single_choice
-from orchestrator.serving.wire import ApiError
+from orchestrator.serving.wire import cannot_resume
 
 Detokenize = Callable[[Sequence[int]], Awaitable[str]]
 
@@ -36,17 +35,10 @@ def obstacle(body: Json) -> str | None:
     return next((f"it uses {name}" for name in _NOT_FOR_PROMPTS if body.get(name)), None)
 
 
-def refuse(reason: str) -> NoReturn:
-    message = f"The replica was lost, and the stream cannot be resumed: {reason}. Send it again."
-    raise ApiError(502, message, code="replica_lost")
-
-
 async def continuation(call: Call, detokenize: Detokenize) -> "Continuation":
     sent = call.sent_by_choice().get(0, Sent(0))
-    if not any(part.token_ids or part.obstacle or part.text for part in call.sent):
+    if not any(part.token_ids or part.text for part in call.sent):
         return Continuation(call, Sent(0), "", 0)
-    if reason := sent.obstacle or obstacle(call.body):
-        refuse(reason)
     # vLLM cannot decode on from a prompt that ends inside a character, so that is generated anew.
     tokens_are_shown = call.body.get("return_token_ids") or call.body.get("logprobs")
     for retracted in range(1 if tokens_are_shown else _LONGEST_CHARACTER_TOKENS + 1):
@@ -56,7 +48,7 @@ async def continuation(call: Call, detokenize: Detokenize) -> "Continuation":
         ):
             unsent = _unsent(text, sent, call.body)
             return Continuation(call, sent._replace(token_ids=kept), unsent, retracted)
-    refuse("it broke off inside a character")
+    raise cannot_resume("it broke off inside a character")
 
 
 async def _generated_text(prompt: Sequence[int], kept: Sequence[int], decode: Detokenize) -> str:
@@ -69,7 +61,7 @@ def _unsent(generated: str, sent: Sent, body: Json) -> str:
     position = 0
     for delivered in (sent.reasoning, sent.text):
         if (found := generated.find(delivered, position)) < 0:
-            refuse("its text cannot be matched with its tokens")
+            raise cannot_resume("its text cannot be matched with its tokens")
         position = found + len(delivered)
     unsent = generated[position:]
     is_parsed = sent.reasoning or body.get("tools") or not generated.startswith(sent.text)
@@ -78,7 +70,7 @@ def _unsent(generated: str, sent: Sent, body: Json) -> str:
     if not sent.text and not body.get("tools") and _MARKER.fullmatch(unsent):
         return ""
     if re.search(r"[<\[{]", unsent):
-        refuse("it broke off inside a tool call or a marker")
+        raise cannot_resume("it broke off inside a tool call or a marker")
     return unsent
 
 
@@ -122,7 +114,7 @@ class Continuation:
             choice = chunk["choices"][0] if chunk["choices"] else {}
             used = chunk.get("prompt_token_ids") or choice.pop("prompt_token_ids", None)
             if self._prompt and used not in (None, self._prompt):
-                refuse("this vLLM does not take a chat prompt as token ids")
+                raise cannot_resume("this vLLM does not take a chat prompt as token ids")
             if (choice.get("delta") or {}).get("role"):
                 continue
             if self._prompt:

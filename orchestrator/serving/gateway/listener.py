@@ -1,0 +1,57 @@
+"""A gateway's own HTTP server, in place of Serve's proxy.
+
+The proxy is one process, and costs more for each token than all the rest of the path. Serve's own
+way round it, HAProxy, opens ports on every interface.
+"""
+
+import asyncio
+import socket
+import uuid
+
+import uvicorn
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from orchestrator.serving.cluster.stalled_readers import STALL_LIMIT_S
+
+_BACKLOG = 4096
+# Longer than a load balancer's usual 60 s, so that it is the one to close an idle connection.
+_KEEP_ALIVE_S = 90
+
+
+def listen(application: ASGIApp, host: str, port: int, shared: bool) -> asyncio.Task[None]:
+    """The kernel deals connections out among the gateways that have `shared` a port."""
+    family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    door = socket.create_server((host, port), family=family, backlog=_BACKLOG, reuse_port=shared)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        door.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_LIMIT_S * 1000)
+    config = uvicorn.Config(
+        _WithRequestId(application),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+    )
+    return asyncio.create_task(uvicorn.Server(config).serve([door]))
+
+
+class _WithRequestId:
+    """As Serve's proxy does: it gives a request an id unless it has one, and echoes that."""
+
+    def __init__(self, application: ASGIApp) -> None:
+        self._application = application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
+        MutableHeaders(scope=scope)["x-request-id"] = request_id
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = request_id
+            await send(message)
+
+        await self._application(scope, receive, send_with_id)
