@@ -9,7 +9,7 @@ NATIVE_SOURCES := setup.py $(shell find csrc -type f)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-vllm test-gpu lint vllm
+.PHONY: serve test test-slow test-vllm test-gpu test-deploy lint dashboards vllm
 
 serve: .venv/.serve
 	$(BIN)/orchestrator serve $(MODEL) $(ARGS)
@@ -26,6 +26,13 @@ test-vllm: .venv/.dev vllm
 test-gpu: .venv/.dev
 	command -v vllm >/dev/null || $(BIN)/pip install --quiet --editable '.[serve,vllm]'
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-deploy: .venv/.dev
+	scripts/install-deploy-tools $(CACHE)/deploy
+	ORCHESTRATOR_TEST_DEPLOY_TOOLS=$(CACHE)/deploy $(BIN)/pytest -m deploy $(ARGS)
+
+dashboards: .venv/.dev
+	$(BIN)/python -m dashboards
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -35,8 +35,8 @@ class PlanOptions:
         Text,
         _where(
             "TEXT",
-            "8xH200, 2x8xH100 (hosts × devices), tpu7x-8, 2xcpu, ray, or an inventory file. "
-            "By default, what this machine or the joined cluster has.",
+            "8xH200, 2x8xH100 (hosts × devices), tpu7x-8, 2xcpu, ray, kubernetes, or an "
+            "inventory file. By default, what this machine or the joined cluster has.",
         ),
     ] = None
     address: Annotated[Text, _where("HOST:PORT", "The Ray cluster to join, or auto.")] = None

@@ -18,7 +18,11 @@ _CHIPS_PER_SLICE_HOST = 4  # Only a single-host v5e or v6e slice has eight.
 
 
 def read_devices(text: str) -> list[DevicePool]:
-    """A description like `8xH200`, or the path of an inventory file."""
+    """A description like `8xH200`, `kubernetes`, or the path of an inventory file."""
+    if text.strip().lower() == "kubernetes":
+        from orchestrator.discovery.kubernetes import read_pools
+
+        return read_pools()
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
     if os.path.isfile(path) or text.lower().endswith(_FILE_SUFFIXES) or os.sep in text:  # noqa: PTH113
         from orchestrator.discovery.inventory import read_inventory

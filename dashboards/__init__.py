@@ -1,0 +1,1 @@
+"""Generates the dashboards and alert rules. After a change, run `make dashboards`."""

@@ -1,0 +1,24 @@
+"""`--devices kubernetes`: the devices that a new pod could be given now."""
+
+from orchestrator.discovery.kubernetes.hosts import Host, hosts_of
+from orchestrator.discovery.kubernetes.pools import pools_of
+from orchestrator.spec.devices import DevicePool
+from orchestrator.spec.errors import BadInputError
+
+__all__ = ["Host", "read_hosts", "read_pools"]
+
+
+def read_hosts() -> list[Host]:
+    """From the kubeconfig's current context, or else as the pod's ServiceAccount."""
+    try:
+        from orchestrator.discovery.kubernetes.cluster import Cluster
+    except ModuleNotFoundError:
+        raise BadInputError(
+            "Reading a Kubernetes cluster needs its client. Install dcp-orchestrator[kubernetes]."
+        ) from None
+    with Cluster() as cluster:
+        return hosts_of(cluster.nodes(), cluster.bound_pods())
+
+
+def read_pools() -> list[DevicePool]:
+    return pools_of(read_hosts())

@@ -1,0 +1,78 @@
+"""The chart, rendered by Helm."""
+
+import json
+
+import yaml
+
+from tests.deploy.tools import ROOT, attempt, program
+
+CHART = ROOT / "helm"
+EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
+LEAST = {"model": "Qwen/Qwen3-8B", "devices": "8xH200"}
+
+
+class RefusedError(Exception):
+    pass
+
+
+class Release:
+    """`values` are laid over `files`."""
+
+    def __init__(self, values=None, files=(), name="llm", namespace="default"):
+        sources = [f"--values={source}" for source in (*files, "-")]
+        command = ("install", name, CHART, f"--namespace={namespace}", "--dry-run=client")
+        text = json.dumps(values or {})
+        done = attempt(program("helm"), *command, *sources, "--output=json", input=text)
+        if done.returncode:
+            raise RefusedError(done.stderr)
+        release = json.loads(done.stdout)
+        self.notes = release["info"]["notes"]
+        self.documents = list(filter(None, yaml.load_all(release["manifest"], yaml.CSafeLoader)))
+
+    @classmethod
+    def of(cls, **values):
+        return cls(LEAST | values)
+
+    def all(self, *kinds):
+        return [document for document in self.documents if document["kind"] in kinds]
+
+    def one(self, kind):
+        (document,) = self.all(kind)
+        return document
+
+    @property
+    def cluster(self):
+        return self.one("RayService")["spec"]["rayClusterConfig"]
+
+    @property
+    def head(self):
+        return self.cluster["headGroupSpec"]["template"]["spec"]
+
+    @property
+    def worker(self):
+        return self.cluster["workerGroupSpecs"][0]["template"]["spec"]
+
+    @property
+    def serve_config(self):
+        return yaml.safe_load(self.one("RayService")["spec"]["serveConfigV2"])
+
+    @property
+    def model(self):
+        (entry,) = self.serve_config["applications"][0]["args"]["models"]
+        return entry
+
+    def plan(self):
+        """What the service would plan at its start."""
+        from ray.serve.schema import ServeDeploySchema
+
+        from orchestrator.serving.config import read_service
+
+        (application,) = ServeDeploySchema.model_validate(self.serve_config).applications
+        return read_service(application.args, "the chart's args").models[0].make_plan(None)
+
+
+def service_account_token(plane, name, inventory):
+    release = Release(LEAST | {"rbac": {"inventory": inventory}}, name=name)
+    access = release.all("ServiceAccount", "ClusterRole", "ClusterRoleBinding")
+    plane.kubectl("create", "--filename=-", documents=access)
+    return plane.kubectl("create", "token", release.head["serviceAccountName"]).strip()
