@@ -1,6 +1,5 @@
 """`orchestrator plan`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +17,7 @@ def plan(
         Path | None, typer.Option("--output", "-o", help="Save the plan, for `serve --plan`.")
     ] = None,
     html: Annotated[Path | None, typer.Option(help="Write a page that shows the plan.")] = None,
+    helm_values: Annotated[Path | None, typer.Option(help="Write the Helm chart's values.")] = None,
 ) -> None:
     """Choose a layout for MODEL on the devices, and say why."""
     from orchestrator import api
@@ -30,6 +30,10 @@ def plan(
         if as_json:
             _print_json(error.plan)
         raise
+    if helm_values:
+        from orchestrator.cli.helm_values import values_text
+
+        write_text(helm_values, values_text(made))
     if output:
         api.save_plan(made, output)
     if html:
@@ -43,6 +47,6 @@ def plan(
 
 
 def _print_json(made: Plan) -> None:
-    from orchestrator import api
+    from orchestrator.planner.plan_format import plan_text
 
-    print(json.dumps(api.plan_to_json(made), indent=2))
+    print(plan_text(made), end="")

@@ -27,7 +27,7 @@ def run(flags: dict[str, Any]) -> None:
     """`flags` holds those that were given."""
     address, verbose = flags.pop("address", None), flags.pop("verbose", False)
     service, endpoint = _read(flags)
-    if any((model.devices or "").strip().lower() == "ray" for model in service.models):
+    if any(model.devices and model.wants_cluster_devices for model in service.models):
         address = address or "auto"
     console = _Console()
     arguments = (service, endpoint, console.planned, console.say, verbose)

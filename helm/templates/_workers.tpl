@@ -1,0 +1,81 @@
+{{/* What a worker's pod has of its own: its devices, and the nodes that have them. */}}
+{{- define "orchestrator.worker" -}}
+{{- $workers := .root.Values.workers -}}
+{{- $pool := .pool -}}
+{{- $nodeSelector := deepCopy $workers.nodeSelector -}}
+{{- $affinity := deepCopy $workers.affinity -}}
+{{- $tolerations := $workers.tolerations -}}
+{{- if eq $pool.kind "tpu" -}}
+  {{- $_ := set $nodeSelector "cloud.google.com/gke-tpu-accelerator" $pool.accelerator -}}
+  {{- $_ := set $nodeSelector "cloud.google.com/gke-tpu-topology" $pool.topology -}}
+{{- else if eq $pool.kind "gpu" -}}
+  {{- range $field, $value := include "orchestrator.gpuAffinity" . | fromYaml -}}
+    {{- if not (hasKey $affinity $field) }}{{ $_ := set $affinity $field $value }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- if ne $pool.kind "cpu" -}}
+  {{- range list (regexReplaceAll "/mig-.*" $pool.resource "/gpu") $pool.resource | uniq -}}
+    {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") -}}
+  {{- end -}}
+{{- end -}}
+pod:
+  nodeSelector: {{ toJson $nodeSelector }}
+  affinity: {{ toJson $affinity }}
+  tolerations: {{ toJson $tolerations }}
+  runtimeClassName: {{ toJson $workers.runtimeClassName }}
+container:
+  resources: {{ include "orchestrator.workerResources" . }}
+{{- end }}
+
+{{- define "orchestrator.workerResources" -}}
+{{- $pool := .pool -}}
+{{- $given := deepCopy .root.Values.workers.resources -}}
+{{- $limits := $given.limits | default dict -}}
+{{- $requests := $given.requests | default dict -}}
+{{- $usual := dict "cpu" (mul 2 $pool.perHost) "memory" (printf "%dGi" (mul 8 $pool.perHost)) -}}
+{{- if eq $pool.kind "cpu" -}}
+  {{- /* Beside what is planned: a Python process for each rank, and Ray's own. */ -}}
+  {{- $perCore := add (include "orchestrator.deviceMemoryMiB" .root) 512 -}}
+  {{- $usual = dict "cpu" $pool.units "memory" (printf "%dMi" (add (mul $perCore $pool.perHost) 1536)) -}}
+{{- else -}}
+  {{- $_ := set $limits $pool.resource $pool.units -}}
+{{- end -}}
+{{- /* Kubernetes takes a limit without a request as both. */ -}}
+{{- range $name, $amount := $usual -}}
+  {{- if not (or (hasKey $requests $name) (hasKey $limits $name)) }}{{ $_ := set $requests $name $amount }}{{ end -}}
+{{- end -}}
+{{- mergeOverwrite $given (dict "limits" $limits "requests" $requests) | toJson -}}
+{{- end }}
+
+{{- define "orchestrator.gpuAffinity" -}}
+{{- $pool := .pool -}}
+{{- $gke := "cloud.google.com/gke-" -}}
+{{- $partition := splitList "-MIG-" $pool.name -}}
+nodeAffinity:
+  requiredDuringSchedulingIgnoredDuringExecution:
+    nodeSelectorTerms:
+      - matchExpressions:
+          - {key: {{ toJson $pool.productLabel }}, operator: In, values: {{ toJson $pool.products }}}
+      {{- if or $pool.gke $pool.isPartition }}
+      - matchExpressions:
+          - {key: {{ $gke }}gpu-sharing-strategy, operator: DoesNotExist}
+          {{- if $pool.isPartition }}
+          - {key: {{ $gke }}accelerator, operator: In, values: [{{ first $partition | toJson }}]}
+          - {key: {{ $gke }}gpu-partition-size, operator: In, values: [{{ last $partition | toJson }}]}
+          {{- else }}
+          - {key: {{ $gke }}accelerator, operator: In, values: {{ toJson $pool.gke }}}
+          - {key: {{ $gke }}gpu-partition-size, operator: DoesNotExist}
+          {{- end }}
+      {{- end }}
+{{- if gt (int $pool.domainSize) (int $pool.perHost) }}
+{{- /* The plan counts on NVLink between the hosts of a worker group. */}}
+podAffinity:
+  requiredDuringSchedulingIgnoredDuringExecution:
+    - topologyKey: nvidia.com/gpu.clique
+      matchLabelKeys: [ray.io/cluster, ray.io/group]
+      labelSelector:
+        matchLabels:
+          {{- include "orchestrator.selector" .root | nindent 10 }}
+          app.kubernetes.io/component: worker
+{{- end }}
+{{- end }}
