@@ -1,6 +1,5 @@
 """The Python API. Reading happens here; the planner below it does no I/O."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -15,7 +14,7 @@ from orchestrator.discovery.models import read_model
 from orchestrator.discovery.options import Options, read_options
 from orchestrator.discovery.this_machine import local_pools
 from orchestrator.planner.outcome import best_plan, rechecked
-from orchestrator.planner.plan_format import plan_document
+from orchestrator.planner.plan_format import plan_document, plan_text
 from orchestrator.spec.calibration import Calibration
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.errors import BadInputError
@@ -134,7 +133,7 @@ def plan_from_json(document: Mapping[str, Any] | str, source: str = "the plan") 
 
 
 def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
-    files.write_text(Path(path), json.dumps(plan_to_json(plan), indent=2) + "\n")
+    files.write_text(Path(path), plan_text(plan))
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:

@@ -10,7 +10,7 @@ from orchestrator.spec.layout import Layout
 
 # Past these, nothing is gained that more replicas would not give. `--layout` may pin any size.
 MOST_TP, MOST_PP, MOST_RANKS = 64, 16, 128
-MOST_CPU_RANKS = 16
+MOST_CPU_RANKS, MOST_EXPERT_SLICES = 16, 16
 
 
 def search_space(backend: Backend, most_ranks: int) -> Iterator[Layout]:
@@ -71,11 +71,14 @@ def _replica_sizes(devices: DevicePool, most_ranks: int) -> list[int]:
 
 
 def _expert_ways(backend: Backend, stage: int) -> list[int]:
-    """Across hosts, slicing experts only adds to the traffic of dealing them out."""
-    if not backend.model.experts:
+    """Experts that can be dealt out evenly are not also tried in slivers."""
+    experts = backend.model.experts
+    if not experts:
         return [1]
     if backend.splits_experts_partly and stage <= backend.devices.per_host:
         return _divisors(stage, stage)
+    if stage > MOST_EXPERT_SLICES and experts.count % stage == 0:
+        return [stage]
     return sorted({1, stage})
 
 

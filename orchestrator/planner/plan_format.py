@@ -1,5 +1,6 @@
 """A plan as the JSON of format 1. `discovery.plan_file` reads it back."""
 
+import json
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -22,6 +23,23 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "candidates": _plain(plan.candidates),
         "rejected": _plain(plan.rejected),
     }
+
+
+def plan_text(plan: Plan) -> str:
+    """Indented as far as people read, then an entry a line, which is far quicker to write."""
+    fields = []
+    for name, value in plan_document(plan).items():
+        if name in ("candidates", "rejected") and value:
+            best = [json.dumps(value.pop(0), indent=2)] if name == "candidates" else []
+            text = _enclosed("[", [*best, *map(json.dumps, value)], "]")
+        else:
+            text = json.dumps(value, indent=2)
+        fields.append(f'"{name}": {text}')
+    return _enclosed("{", fields, "}") + "\n"
+
+
+def _enclosed(opening: str, entries: list[str], closing: str) -> str:
+    return (f"{opening}\n" + ",\n".join(entries)).replace("\n", "\n  ") + f"\n{closing}"
 
 
 def _model(model: ModelShape) -> dict[str, Any]:
