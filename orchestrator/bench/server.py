@@ -46,10 +46,16 @@ async def _until_ready(process: GuardedProcess, target: Target, replicas: int) -
     """`serve` has its own deadline, and exits when it passes."""
     async with connect(target) as client:
         while not process.exited.done():
-            with contextlib.suppress(RequestError):
+            is_announced = any(f"Ready at {target.url}" in line for line in list(process.output))
+            try:
                 listing = await client.get(f"{target.url}/admin/replicas")
                 if sum(one["state"] == "ready" for one in listing["replicas"]) >= replicas:
                     return
+            except RequestError as error:
+                if is_announced and error.status is None:
+                    raise StartError(
+                        "It is served on the cluster's head node, out of reach. Run this there."
+                    ) from None
             await asyncio.sleep(_POLL_S)
     raise StartError(_cause(process.output) or f"serve exited with {process.exited.result()}.")
 

@@ -18,6 +18,7 @@ from orchestrator.bench.verdict import Trial, Tuning, decide
 from orchestrator.planner.latency.calibrate import probe_workloads
 from orchestrator.spec.errors import BadInputError, OrchestratorError
 from orchestrator.spec.plan import Candidate, Plan, Rejection
+from orchestrator.spec.units import counted
 
 SERVED_ENGINES = ("builtin", "vllm")
 
@@ -46,10 +47,15 @@ def tune(
     check_counts(_MOST_LAYOUTS, layouts=layouts)
     if plan.engine.name not in SERVED_ENGINES:
         raise BadInputError(f"tune runs builtin or vllm, not {plan.engine.name}.")
-    bench = _Bench(plan, load, Journal(Path(folder), plan, load), serve_arguments, say, progress)
+    candidates = shortlist(plan.candidates)[: 2 * layouts]
+    context = max(candidate.settings.max_model_len for candidate in candidates[:layouts])
+    sent = load.within(context)
+    if left_out := load.requests - sent.requests:
+        say(f"Leaving out {counted(left_out, 'request')} of over {context:,} tokens.")
+    bench = _Bench(plan, sent, Journal(Path(folder), plan, sent), serve_arguments, say, progress)
     trials: list[Trial] = []
     skipped: list[Rejection] = []
-    for candidate in shortlist(plan.candidates)[: 2 * layouts]:
+    for candidate in candidates:
         if len(trials) == layouts:
             break
         try:
@@ -80,6 +86,10 @@ class _Bench:
     progress: Progress
 
     def trial(self, candidate: Candidate) -> Trial:
+        context = candidate.settings.max_model_len
+        if (self.load.workload.longest_len or 0) > context:
+            # Dropping the long requests would give it an easier load than the others had.
+            raise OrchestratorError(f"Its context of {context:,} cannot hold the longest request.")
         layout, loads = candidate.layout, [self.load, *self._probes(candidate)]
         runs = {n: run for n in range(len(loads)) if (run := self.journal.find(layout, n))}
         if len(runs) == len(loads):

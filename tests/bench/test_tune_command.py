@@ -7,13 +7,13 @@ import subprocess
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from orchestrator import api
-from orchestrator.bench import Sample, load_run, tuning
-from orchestrator.bench.server import served
+from orchestrator.bench import Sample, load_run, server, tuning
 from orchestrator.spec.errors import StartError
 from tests.bench.samples import steady_run
 
@@ -141,6 +141,17 @@ def test_agents_are_planned_for_as_they_are_sent(command, hardware):
     assert workload == load_run(next(Path("tuning/runs").iterdir())).workload
 
 
+def test_every_layout_gets_the_same_requests_of_a_trace(command, hardware):
+    lines = (f'{{"input_length": {n}, "output_length": 8}}' for n in (90, 3000, 9000))
+    Path("trace").write_text("\n".join(lines))
+    # Only the layout that stores the one KV head once has room for 3,008 tokens.
+    sizes = ("--concurrency", 1, "--kv-cache-bytes", "2MiB", "--dtype", "bf16")
+    chosen = ("--try", "tp=2", "--try", "tp=2,dcp=2")
+    ran = command("tune", "model", "--devices", "2xcpu", "--trace", "trace", *sizes, *chosen)
+    assert "Leaving out 1 request" in ran.err and hardware.started == ["tp=2,dcp=2"]
+    assert "Skipped tp=2: Its context of 2,048 cannot hold" in ran.out
+
+
 def test_the_shortlist_tries_both_sides_of_dcp(command, hardware):
     command(*TUNE, "--devices", "4xcpu", "--concurrency", 8, "--layouts", 2)
     assert sorted("dcp" in layout for layout in hardware.started) == [False, True]
@@ -165,7 +176,16 @@ def test_bad_input_starts_nothing(command, hardware, arguments, message):
 
 def test_a_server_that_cannot_start_gives_its_own_reason(command, hardware):
     plan = planned(command, "--engine", "vllm")
-    with pytest.raises(StartError, match="no-such-vllm"), served(plan, ["--vllm-bin=no-such-vllm"]):
+    with pytest.raises(StartError, match="no-such"), server.served(plan, ["--vllm-bin=no-such"]):
+        pass
+
+
+def test_a_server_on_another_node_is_not_awaited_for_ever(command, hardware, monkeypatch):
+    elsewhere = Path("python").absolute()
+    elsewhere.write_text('#!/bin/bash\necho "Ready at http://127.0.0.1:${!#}"\nexec sleep 600\n')
+    elsewhere.chmod(0o700)
+    monkeypatch.setattr(server, "sys", SimpleNamespace(executable=elsewhere))
+    with pytest.raises(StartError, match="head node"), server.served(planned(command)):
         pass
 
 
