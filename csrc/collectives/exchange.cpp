@@ -1,7 +1,6 @@
 #include "exchange.h"
 
 #include <cstring>
-#include <string>
 
 #include "waiting.h"
 
@@ -72,14 +71,14 @@ Index Transfer::widest() const {
 }
 
 Exchange::Exchange(void* memory, int size, int index, std::chrono::nanoseconds spin,
-                   std::function<void(double)> on_stall)
+                   Handlers handlers)
     : size(size),
       index(index),
       shared(static_cast<Shared*>(memory)),
       members(reinterpret_cast<Member*>(shared + 1)),
       slots(reinterpret_cast<char*>(members + size)),
       spin(spin),
-      on_stall(std::move(on_stall)) {}
+      handlers(std::move(handlers)) {}
 
 Index Exchange::memory_bytes(int size) {
   return sizeof(Shared) + size * (sizeof(Member) + 2 * slot_bytes);
@@ -87,6 +86,11 @@ Index Exchange::memory_bytes(int size) {
 
 char* Exchange::slot(int member, std::uint64_t of_round) const {
   return slots + (2 * member + of_round % 2) * slot_bytes;
+}
+
+char* Exchange::outbox() const {
+  if (has_left) handlers.on_fault("member " + std::to_string(index) + " has left");
+  return slot(index, round + 1);
 }
 
 void Exchange::all_reduce(float* x, Index count) {
@@ -174,11 +178,16 @@ void Exchange::barrier(std::uint64_t call) {
   if (last && shared->sleepers.load()) wake_all(shared->arrivals);
   // Stored last, so that a member which dies on the way here still counts as late.
   self.round.store(round, std::memory_order_release);
-  if (!last) wait_for(everyone);
-  for (int member = 0; member < size; member++)
-    if (members[member].calls[round % 2] != call)
-      throw Mismatch("members " + std::to_string(index) + " and " + std::to_string(member) +
-                     " made different calls, or gave different shapes");
+  try {
+    if (!last) wait_for(everyone);
+    for (int member = 0; member < size; member++)
+      if (members[member].calls[round % 2] != call)
+        handlers.on_fault("members " + std::to_string(index) + " and " + std::to_string(member) +
+                          " made different calls, or gave different shapes");
+  } catch (...) {
+    leave();
+    throw;
+  }
 }
 
 void Exchange::wait_for(std::uint32_t arrivals) {
@@ -196,7 +205,7 @@ void Exchange::wait_for(std::uint32_t arrivals) {
     shared->sleepers.fetch_sub(1);
     if (complete()) return;
     if (const auto now = Clock::now(); now >= next_check) {
-      on_stall(std::chrono::duration<double>(now - start).count());
+      handlers.on_stall(std::chrono::duration<double>(now - start).count());
       next_check = now + patience;
     }
   }

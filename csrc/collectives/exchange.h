@@ -8,7 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
-#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "../view.h"
@@ -27,19 +27,20 @@ struct Transfer {
   Index widest() const;
 };
 
-struct Mismatch : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 class Exchange {
  public:
   static constexpr Index slot_bytes = 512 << 10;
   static constexpr auto patience = std::chrono::milliseconds(100);
 
-  // `memory` starts as zeros. A waiting member spins for `spin` and then sleeps. It calls `on_stall`
-  // with the seconds waited after every `patience`; that gives up by throwing.
-  Exchange(void* memory, int size, int index, std::chrono::nanoseconds spin,
-           std::function<void(double)> on_stall);
+  struct Handlers {
+    // Gets the seconds waited, after every `patience` at a barrier. It gives up by throwing.
+    std::function<void(double)> on_stall;
+    // Gets the reason why this member cannot go on, and must throw.
+    std::function<void(const std::string&)> on_fault;
+  };
+
+  // `memory` starts as zeros. A waiting member spins for `spin` and then sleeps.
+  Exchange(void* memory, int size, int index, std::chrono::nanoseconds spin, Handlers);
 
   static Index memory_bytes(int size);
 
@@ -48,6 +49,9 @@ class Exchange {
   void all_to_all(const Transfer&);
   static bool fit_one_round(const Transfer& first, const Transfer& second);
   void all_gather_pair(const Transfer& first, const Transfer& second);
+
+  // Makes every later call a fault. A barrier that fails does so too.
+  void leave() { has_left = true; }
 
   // Those who have not reached the barrier that this member is at.
   std::vector<int> late_members() const;
@@ -60,7 +64,7 @@ class Exchange {
   struct Member;
 
   char* slot(int member, std::uint64_t of_round) const;
-  char* outbox() const { return slot(index, round + 1); }
+  char* outbox() const;
   const char* inbox(int member) const { return slot(member, round); }
   void barrier(std::uint64_t call);
   void wait_for(std::uint32_t arrivals);
@@ -73,7 +77,8 @@ class Exchange {
   char* slots;
   std::uint64_t round = 0;
   const std::chrono::nanoseconds spin;
-  const std::function<void(double)> on_stall;
+  const Handlers handlers;
+  std::atomic<bool> has_left = false;
 };
 
 }  // namespace dcp

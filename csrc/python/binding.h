@@ -3,52 +3,30 @@
 // A tensor is read through its public attributes, so one build serves every version of torch.
 #pragma once
 
-#include <Python.h>
+#include "tape.h"  // first, as Python.h must be
 
 #include <initializer_list>
 #include <new>
 #include <stdexcept>
 #include <tuple>
-#include <utility>
+#include <vector>
 
 #include "../view.h"
 
 namespace dcp {
-
-// Thrown when a Python exception is already set.
-struct PythonError {};
-
-// Owns one reference.
-class Object {
- public:
-  explicit Object(PyObject* owned) : object(owned) {
-    if (!owned) throw PythonError();
-  }
-  Object(const Object&) = delete;
-  ~Object() { Py_XDECREF(object); }
-  operator PyObject*() const { return object; }
-  PyObject* release() { return std::exchange(object, nullptr); }
-
- private:
-  PyObject* object;
-};
-
-// Lets other Python threads run meanwhile.
-class WithoutGil {
- public:
-  WithoutGil() : state(PyEval_SaveThread()) {}
-  ~WithoutGil() { PyEval_RestoreThread(state); }
-
- private:
-  PyThreadState* state;
-};
 
 void learn_torch();
 
 void convert(PyObject*, View&);
 void convert(PyObject*, Index&);
 void convert(PyObject*, double&);
+void convert(PyObject*, std::vector<Index>&);
 inline void convert(PyObject* object, PyObject*& same) { same = object; }
+
+template <class T>
+void convert(PyObject* capsule, T*& owned) {
+  owned = from_capsule<T>(capsule);
+}
 
 inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);
@@ -62,36 +40,51 @@ void expect(const char* name, const View&, Type, std::initializer_list<Index> sh
 void expect_within(const char* name, const std::int32_t* row, Index count, Index low, Index end);
 
 template <class Result, class... Parameters>
-PyObject* invoke(Result (*function)(Parameters...), PyObject* const* arguments, Py_ssize_t count) {
+auto converted(Result (*)(Parameters...), PyObject* const* arguments, Py_ssize_t count) {
   require(count == sizeof...(Parameters), "Wrong number of arguments: rebuild the extension.");
   std::tuple<std::decay_t<Parameters>...> values;
   std::apply([&](auto&... value) { (convert(*arguments++, value), ...); }, values);
-  if constexpr (std::is_void_v<Result>) {
-    std::apply(function, values);
-    return Py_NewRef(Py_None);
-  } else {
-    return std::apply(function, values);
-  }
+  return values;
 }
 
+// A *method* may use Python's objects, and returns one.
 template <auto function>
+PyObject* call_method(PyObject* const* arguments, Py_ssize_t count) {
+  return std::apply(function, converted(function, arguments, count));
+}
+
+// A *kernel* uses none, so it runs without the GIL and can go on a tape.
+template <auto function>
+PyObject* call_kernel(PyObject* const* arguments, Py_ssize_t count) {
+  const auto call = [values = converted(function, arguments, count)] {
+    std::apply(function, values);
+  };
+  if (Tape::recording) Tape::recording->append(call, arguments, count);
+  {
+    WithoutGil unlocked;
+    call();
+  }
+  return Py_NewRef(Py_None);
+}
+
+template <auto call>
 PyObject* guarded(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    return invoke(function, arguments, count);
+    return call(arguments, count);
   } catch (const PythonError&) {
-  } catch (const std::invalid_argument& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_ConnectionError, error.what());
+    PyErr_SetString(PyExc_ValueError, error.what());
   }
   return nullptr;
 }
 
-#define METHOD(function) \
-  { #function, (PyCFunction)(void (*)())guarded<function>, METH_FASTCALL, nullptr }
+#define ENTRY(function, call) \
+  { #function, (PyCFunction)(void (*)())guarded<call<function>>, METH_FASTCALL, nullptr }
+#define METHOD(function) ENTRY(function, call_method)
+#define KERNEL(function) ENTRY(function, call_kernel)
 
-extern PyMethodDef kernel_methods[], collective_methods[];
+extern PyMethodDef kernel_methods[], collective_methods[], tape_methods[];
 
 }  // namespace dcp

@@ -25,11 +25,14 @@ PyObject* instruction_sets() {
   return names.release();
 }
 
-void use_instruction_set(PyObject* name) {
+PyObject* use_instruction_set(PyObject* name) {
   require(PyUnicode_Check(name), "An instruction set's name is a string.");
   for (const Kernels* table : supported())
-    if (PyUnicode_CompareWithASCIIString(name, table->name) == 0) return void(active = table);
-  require(false, "This processor lacks that instruction set.");
+    if (PyUnicode_CompareWithASCIIString(name, table->name) == 0) {
+      active = table;
+      return Py_NewRef(Py_None);
+    }
+  throw std::invalid_argument("This processor lacks that instruction set.");
 }
 
 PyObject* panel_width() { return PyLong_FromLongLong(active->panel_width); }
@@ -48,28 +51,17 @@ View with_heads(const View& x) { return x.dims == 2 ? x.unsqueeze(1) : x; }
 
 // Weights and caches are checked once and kept in a capsule, beside the tensors that they borrow.
 template <class T>
-struct Held {
-  T value;
+struct Held : T {
   Object tensors;
 };
 
 template <class T>
-constexpr const char* capsule_name = std::is_same_v<T, Weight> ? "weight" : "cached";
-
-template <class T>
-const T& held(PyObject* capsule) {
-  const void* pointer = PyCapsule_GetPointer(capsule, capsule_name<T>);
-  if (!pointer) throw PythonError();
-  return static_cast<const Held<T>*>(pointer)->value;
-}
-
-template <class T>
 PyObject* hold(const T& value, PyObject* tensors) {
-  const auto destroy = [](PyObject* capsule) {
-    delete static_cast<Held<T>*>(PyCapsule_GetPointer(capsule, capsule_name<T>));
-  };
-  return PyCapsule_New(new Held<T>{value, Object(tensors)}, capsule_name<T>, destroy);
+  return to_capsule(std::unique_ptr<Held<T>>(new Held<T>{value, Object(tensors)}));
 }
+
+using HeldWeight = const Held<Weight>*;
+using HeldCached = const Held<Cached>*;
 
 PyObject* hold_weight(PyObject* panels, PyObject* scales, PyObject* bias, Index block_size,
                       Index block_offset) {
@@ -107,20 +99,19 @@ void expect_features(const Weight& weight, Index out_features) {
   require(ceil_div(out_features, shape[3]) == shape[1], "The panels hold other features.");
 }
 
-void linear(View x, PyObject* packed, Index out_features, View out) {
-  const Weight& weight = held<Weight>(packed);
+void linear(View x, HeldWeight packed, Index out_features, View out) {
+  const Weight& weight = *packed;
   const Index* shape = weight.panels.shape;
   x = with_heads(x), out = with_heads(out);
   expect_features(weight, out_features);
   expect("x", x, f32, {any, shape[0], shape[2]});
   expect("out", out, f32, {x.shape[0], shape[0], out_features});
   if (weight.bias) expect("bias", weight.bias, f32, {out_features});
-  WithoutGil unlocked;
   active->linear(x, weight, out);
 }
 
-void embed(View ids, PyObject* packed, Index out_features, View out) {
-  const Weight& weight = held<Weight>(packed);
+void embed(View ids, HeldWeight packed, Index out_features, View out) {
+  const Weight& weight = *packed;
   const Index* shape = weight.panels.shape;
   expect_features(weight, out_features);
   require(shape[0] == 1, "An embedding has one group.");
@@ -156,21 +147,21 @@ void rope(View x, View cos_sin, Index interleaved) {
   active->rope(x, cos_sin, interleaved, x);
 }
 
-void store(View x, View slots, PyObject* cached) {
-  const Cached& cache = held<Cached>(cached);
+void store(View x, View slots, HeldCached cached) {
+  const Cached& cache = *cached;
   expect("x", x, f32, {any, cache.numbers.shape[0], cache.numbers.shape[2]});
   expect_indices("slots", slots, x.shape[0], no_lower_limit, cache.numbers.shape[1]);
   active->store(x, slots, cache);
 }
 
-std::pair<const Cached&, const Cached&> keys_and_values(PyObject* keys, PyObject* values) {
-  const Cached &first = held<Cached>(keys), &second = held<Cached>(values);
+std::pair<const Cached&, const Cached&> keys_and_values(HeldCached keys, HeldCached values) {
+  const Cached &first = *keys, &second = *values;
   require(std::equal(first.numbers.shape, first.numbers.shape + 2, second.numbers.shape),
           "Keys and values must have the same heads and slots.");
   return {first, second};
 }
 
-void rope_and_store(View qkv, View cos_sin, PyObject* cached_keys, PyObject* cached_values,
+void rope_and_store(View qkv, View cos_sin, HeldCached cached_keys, HeldCached cached_values,
                     View slots, View query_norm, View key_norm, double eps, View out) {
   const auto [keys, values] = keys_and_values(cached_keys, cached_values);
   const Index kv_heads = keys.numbers.shape[0], dim = keys.numbers.shape[2];
@@ -200,11 +191,10 @@ void attend(const View& query, const Cached& keys, const Cached& values, const V
   require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0),
           "Every KV head needs equally many query heads.");
   expect("out", out, f32, {query.shape[0], heads, values.numbers.shape[2] + bool(with_lse)});
-  WithoutGil unlocked;
   active->attend(query, keys, values, visible, scale, out);
 }
 
-void paged_attention(View query, PyObject* cached_keys, PyObject* cached_values, Index page_size,
+void paged_attention(View query, HeldCached cached_keys, HeldCached cached_values, Index page_size,
                      View page_table, View sequences, View lengths, double scale, Index with_lse,
                      View out) {
   const auto [keys, values] = keys_and_values(cached_keys, cached_values);
@@ -225,7 +215,7 @@ void paged_attention(View query, PyObject* cached_keys, PyObject* cached_values,
   attend(query, keys, values, {page_table, sequences, lengths, page_size, {}}, scale, with_lse, out);
 }
 
-void sparse_attention(View query, PyObject* cached_keys, PyObject* cached_values, View slots,
+void sparse_attention(View query, HeldCached cached_keys, HeldCached cached_values, View slots,
                       double scale, Index with_lse, View out) {
   const auto [keys, values] = keys_and_values(cached_keys, cached_values);
   expect("query", query, f32, {any, any, keys.numbers.shape[2]});
@@ -254,7 +244,6 @@ void causal_conv(View x, View weight, View states, View seats) {
   expect("states", states, f32, {any, any, x.shape[1]});
   expect("weight", weight, f32, {states.shape[1] + 1, x.shape[1]});
   expect_seats(states, seats, x.shape[0]);
-  WithoutGil unlocked;
   active->causal_conv(x, weight, states, seats);
 }
 
@@ -274,19 +263,18 @@ void gated_delta_rule(View qkv, View gates, View key_heads, View decay_rate, Vie
   expect("out", out, f32, {rows, heads * value_dim});
   expect_seats(states, seats, rows);
   const DeltaNet net = {key_heads, decay_rate, step_bias, norm, float(eps)};
-  WithoutGil unlocked;
   active->gated_delta_rule(qkv, gates, net, states, seats, out);
 }
 
 }  // namespace
 
 PyMethodDef kernel_methods[] = {
-    METHOD(instruction_sets), METHOD(use_instruction_set), METHOD(hold_weight),
-    METHOD(hold_cached),      METHOD(linear),              METHOD(embed),
-    METHOD(rms_norm),         METHOD(silu_and_mul),        METHOD(rope),
-    METHOD(store),            METHOD(rope_and_store),      METHOD(paged_attention),
-    METHOD(sparse_attention), METHOD(merge_attention),     METHOD(causal_conv),
-    METHOD(gated_delta_rule), METHOD(panel_width),         {},
+    METHOD(instruction_sets), METHOD(use_instruction_set), METHOD(panel_width),
+    METHOD(hold_weight),      METHOD(hold_cached),         KERNEL(linear),
+    KERNEL(embed),            KERNEL(rms_norm),            KERNEL(silu_and_mul),
+    KERNEL(rope),             KERNEL(store),               KERNEL(rope_and_store),
+    KERNEL(paged_attention),  KERNEL(sparse_attention),    KERNEL(merge_attention),
+    KERNEL(causal_conv),      KERNEL(gated_delta_rule),    {},
 };
 
 }  // namespace dcp

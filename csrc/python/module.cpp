@@ -1,7 +1,7 @@
 // The module `orchestrator.engine._native`, and how its arguments are read.
-#include <string>
-
 #include "binding.h"
+
+#include <string>
 
 namespace dcp {
 namespace {
@@ -88,6 +88,12 @@ void convert(PyObject* object, double& value) {
   if (value == -1 && PyErr_Occurred()) throw PythonError();
 }
 
+void convert(PyObject* sequence, std::vector<Index>& values) {
+  const Object items(PySequence_Tuple(sequence));
+  values.resize(PyTuple_Size(items));
+  for (std::size_t i = 0; i < values.size(); i++) convert(PyTuple_GetItem(items, i), values[i]);
+}
+
 void expect(const char* name, const View& view, Type type, std::initializer_list<Index> shape) {
   const auto fits = [](Index wanted, Index size) { return wanted == any || wanted == size; };
   if (view.type != type || view.dims != int(shape.size()) ||
@@ -109,14 +115,13 @@ void expect_within(const char* name, const std::int32_t* row, Index count, Index
 }  // namespace dcp
 
 PyMODINIT_FUNC PyInit__native() {
-  static PyModuleDef definition = {
-      PyModuleDef_HEAD_INIT, "_native", nullptr, -1, dcp::kernel_methods,
-      nullptr,               nullptr,   nullptr, nullptr,
-  };
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1};
   try {
     dcp::learn_torch();
     dcp::Object module(PyModule_Create(&definition));
-    return PyModule_AddFunctions(module, dcp::collective_methods) < 0 ? nullptr : module.release();
+    for (PyMethodDef* methods : {dcp::kernel_methods, dcp::collective_methods, dcp::tape_methods})
+      if (PyModule_AddFunctions(module, methods) < 0) return nullptr;
+    return module.release();
   } catch (const dcp::PythonError&) {
     return nullptr;
   }

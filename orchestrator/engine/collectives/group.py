@@ -24,6 +24,8 @@ class Group(ABC):
     """
 
     transport: str
+    is_recordable = False
+    """Whether a `kernels.Tape` catches all that its collectives do with contiguous tensors."""
 
     def __init__(self, ranks: Sequence[int], index: int) -> None:
         self.ranks = tuple(ranks)
@@ -104,6 +106,7 @@ class SoloGroup(Group):
     """A group of one. Its results alias its arguments."""
 
     transport = "none"
+    is_recordable = True
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x

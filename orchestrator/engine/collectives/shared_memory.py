@@ -32,6 +32,7 @@ class SharedMemoryGroup(Group):
     """
 
     transport = "shared memory"
+    is_recordable = True
 
     def __init__(
         self,
@@ -47,7 +48,8 @@ class SharedMemoryGroup(Group):
         self._file = file
         self._timeout_s = timeout_s
         spin_s = _SPIN_S if has_own_core else 0.0
-        self._exchange = extension.open_exchange(file, self.size, index, spin_s, self._on_stall)
+        handlers = self._on_stall, self._on_fault
+        self._exchange = extension.open_exchange(file, self.size, index, spin_s, *handlers)
 
     @property
     def barriers(self) -> int:
@@ -90,6 +92,7 @@ class SharedMemoryGroup(Group):
 
     def close(self) -> None:
         if self._exchange is not None:
+            self._native.leave(self._exchange)  # A tape may still hold it.
             self._exchange = None
             os.close(self._file)
 
@@ -100,12 +103,13 @@ class SharedMemoryGroup(Group):
             raise self._has_left_error()
         try:
             collective(exchange, *arguments)
-        except BaseException as error:
+        except BaseException:
             # This member is out of step for good. Leaving tells the others at once.
             self.close()
-            if isinstance(error, ConnectionError):
-                raise CollectiveError(f"Among ranks {self.ranks}, {error}.") from None
             raise
+
+    def _on_fault(self, fault: str) -> None:
+        raise CollectiveError(f"Among ranks {self.ranks}, {fault}.")
 
     def _on_stall(self, waited_s: float) -> None:
         """Called ten times a second while a barrier waits, which also lets signals through."""

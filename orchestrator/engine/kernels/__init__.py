@@ -20,12 +20,14 @@ from orchestrator.engine.kernels.rowwise import (
     rope_and_store,
     silu_and_mul,
 )
+from orchestrator.engine.kernels.tape import Tape
 
 __all__ = [
     "BlockScales",
     "DeltaRule",
     "Linear",
     "PagedKV",
+    "Tape",
     "add_rms_norm",
     "causal_conv",
     "merge_attention",

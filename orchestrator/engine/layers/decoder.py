@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from orchestrator.engine import kernels
+from orchestrator.engine import kernels, native
 from orchestrator.engine.batch import Batch
 from orchestrator.engine.layers.context import RankContext, Sublayer
+from orchestrator.engine.layers.gqa import GroupedQueryAttention
+from orchestrator.engine.layers.mlp import Mlp
 from orchestrator.engine.layers.moe import Moe
 from orchestrator.engine.layers.vocabulary import Vocabulary
+
+# With more rows, Python's share of a pass is too small to be worth a tape's memory.
+_MAX_TAPED_ROWS = 32
 
 
 class Stack(NamedTuple):
@@ -59,20 +65,34 @@ class Decoder:
         self._residual = context.workspace.keep(*shape)
         # After a pass this holds its last hidden states, which a draft pass starts from.
         self._hidden = context.workspace.keep(*shape)
+        self._tapes: dict[int, kernels.Tape] = {}
+        self._is_recordable = (
+            native.kernels_for(self._hidden) is not None
+            and context.tp.is_recordable
+            and multipliers.sublayer == 1
+            and all(_calls_only_kernels(sublayer) for _, sublayer in stack.sublayers)
+        )
 
     def __call__(self, batch: Batch, draft: bool) -> Tensor:
         """Run the batch through the model or, for a `draft`, through the MTP layer."""
         self._workspace.release()
         x = _scaled(self._vocabulary.embed(batch), self._multipliers.embedding)
+        rows = batch.num_rows
+        self._residual[:rows].zero_()
         if draft and self._mtp:
-            hidden = self._run(self._mtp.stack, self._mtp_input(self._mtp, x, batch), batch)
+            self._run(self._mtp.stack, self._mtp_input(self._mtp, x, batch), batch)
+        elif rows in self._tapes:
+            self._tapes[rows].replay()
+        elif self._is_recordable and rows <= _MAX_TAPED_ROWS:
+            self._tapes[rows] = kernels.Tape(partial(self._run, self._stack, x, batch))
         else:
-            hidden = self._run(self._stack, x, batch)
+            self._run(self._stack, x, batch)
         self._workspace.release()
+        hidden = self._hidden[:rows]
         return _scaled(self._vocabulary.logits(hidden, batch), self._multipliers.logits)
 
-    def _run(self, stack: Stack, x: Tensor, batch: Batch) -> Tensor:
-        residual, hidden = self._residual[: batch.num_rows].zero_(), self._hidden[: batch.num_rows]
+    def _run(self, stack: Stack, x: Tensor, batch: Batch) -> None:
+        residual, hidden = self._residual[: batch.num_rows], self._hidden[: batch.num_rows]
         sublayers = stack.sublayers
         if not batch.num_rows:
             # An idle attention group only lends its experts to the busy ones.
@@ -81,7 +101,7 @@ class Decoder:
             kernels.add_rms_norm(x, residual, norm, self._eps, hidden)
             self._workspace.release()
             x = _scaled(sublayer(hidden, batch), self._multipliers.sublayer)
-        return kernels.add_rms_norm(x, residual, stack.final_norm, self._eps, hidden)
+        kernels.add_rms_norm(x, residual, stack.final_norm, self._eps, hidden)
 
     def _mtp_input(self, mtp: MtpLayer, embedded: Tensor, batch: Batch) -> Tensor:
         rows, size = embedded.shape
@@ -91,6 +111,13 @@ class Decoder:
         kernels.rms_norm(embedded, mtp.embedding_norm, self._eps, both[:, :size])
         kernels.rms_norm(previous, mtp.hidden_norm, self._eps, both[:, size:])
         return mtp.projection(both, embedded)
+
+
+def _calls_only_kernels(sublayer: Sublayer) -> bool:
+    """And the same ones, on the same memory, for every batch with equally many rows."""
+    if isinstance(sublayer, GroupedQueryAttention):
+        return not sublayer.is_gated
+    return isinstance(sublayer, Mlp)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

@@ -55,6 +55,10 @@ class GroupedQueryAttention:
         self._workspace = context.workspace
         self._tp = context.tp
 
+    @property
+    def is_gated(self) -> bool:
+        return self._gate_width > 0
+
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         workspace = self._workspace
         qkv, gate = workspace.project(self._qkv, x), None

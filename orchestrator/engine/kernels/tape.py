@@ -1,0 +1,22 @@
+"""The CPU's counterpart of a CUDA graph."""
+
+from collections.abc import Callable
+
+from orchestrator.engine import native
+
+
+class Tape:
+    """Runs `work`, and keeps its native calls to make them again without Python in between.
+
+    A replay uses the same memory and the same plain numbers, and checks indices anew. It leaves out
+    whatever torch or Python did, so `work` must do nothing else that the next pass needs.
+    """
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        extension = native.extension()
+        assert extension
+        self._play = extension.play
+        self._calls = extension.record(work)
+
+    def replay(self) -> None:
+        self._play(self._calls)

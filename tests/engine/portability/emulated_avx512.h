@@ -1,0 +1,18 @@
+// Stands in for <immintrin.h>. The two widening intrinsics are missing from SIMDe 0.7.
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+
+template <class Result, class Widen>
+Result by_halves(__m256i narrow, Widen widen) {
+  const decltype(widen(__m128i{})) halves[] = {widen(_mm256_extracti128_si256(narrow, 0)),
+                                        widen(_mm256_extracti128_si256(narrow, 1))};
+  Result result;
+  std::memcpy(&result, halves, sizeof result);
+  return result;
+}
+
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(v) by_halves<__m512i>(v, simde_mm256_cvtepu16_epi32)
+#undef _mm512_cvtph_ps
+#define _mm512_cvtph_ps(v) by_halves<__m512>(v, simde_mm256_cvtph_ps)

@@ -1,0 +1,76 @@
+"""The native code on processors that this machine may not be, through emulators.
+
+Each build must agree with this machine's portable kernels, which other tests hold to torch.
+"""
+
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import components
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="The other tests run natively."),
+]
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[2] / "csrc"
+KERNELS = HERE / "run_kernels.cpp"
+PORTABLE = KERNELS, CSRC / "kernels/portable.cpp", "-DKERNELS=portable_kernels"
+COLLECTIVES = HERE / "run_collectives.cpp", CSRC / "collectives/exchange.cpp", "-pthread"
+ARM = {"compiler": "aarch64-linux-gnu-g++", "runner": ["qemu-aarch64"]}
+
+
+def output_of(folder, *arguments, compiler="g++", runner=()):
+    for program in compiler, *runner[:1]:
+        if not shutil.which(program):
+            components.missing(f"Install {program}: g++-aarch64-linux-gnu and qemu-user on Debian.")
+    program = folder / "program"
+    options = "-std=c++17", "-O1", f"-I{CSRC}", f"-I{CSRC / 'kernels'}", "-o", program
+    subprocess.run([compiler, *options, *arguments], check=True)
+    return subprocess.run([*runner, program], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def assert_same_results(actual, expected):
+    assert expected
+    for pair in zip(actual.splitlines(), expected.splitlines(), strict=True):
+        numbers = [np.array(line.split(), dtype=float) for line in pair]
+        np.testing.assert_allclose(*numbers, rtol=1e-4, atol=1e-5, equal_nan=False)
+
+
+@pytest.fixture(scope="module")
+def portable_results(tmp_path_factory):
+    return output_of(tmp_path_factory.mktemp("portable"), *PORTABLE, "-O0", "-fsanitize=address")
+
+
+def test_kernels_on_arm(tmp_path, portable_results):
+    assert_same_results(output_of(tmp_path, *PORTABLE, "-static", **ARM), portable_results)
+
+
+def test_avx512_kernels_with_emulated_intrinsics(tmp_path, portable_results):
+    if not Path("/usr/include/simde").is_dir():
+        components.missing("Install SIMDe: libsimde-dev on Debian.")
+    source = (CSRC / "kernels/avx512.cpp").read_text()
+    source = re.sub(r"#pragma GCC target.*", "", source)
+    source = source.replace("<immintrin.h>", f'"{HERE / "emulated_avx512.h"}"')
+    source = source.replace('__builtin_cpu_supports("avx512f")', "true")
+    (tmp_path / "avx512.cpp").write_text(source)
+    arguments = KERNELS, tmp_path / "avx512.cpp", "-DKERNELS=avx512_kernels", "-O0", "-w"
+    assert_same_results(output_of(tmp_path, *arguments, "-Wno-psabi"), portable_results)
+
+
+def test_collectives_on_arm(tmp_path):
+    assert output_of(tmp_path, *COLLECTIVES, "-static", **ARM) == "800 of 800\n"
+
+
+def test_collectives_rely_on_no_processors_memory_order(tmp_path):
+    """An emulator keeps x86's strict order. ThreadSanitizer checks against C++'s weak one."""
+    # It cannot place its own memory under the widest address randomisation.
+    runner = ["setarch", "--addr-no-randomize"]
+    assert output_of(tmp_path, *COLLECTIVES, "-fsanitize=thread", runner=runner) == "800 of 800\n"
