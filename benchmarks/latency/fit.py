@@ -34,11 +34,11 @@ GPU_PRIORS = {
     "collective_s": Prior(5e-6, 1.4),
     "step_s": Prior(3e-4, 2),
     "sequence_s": Prior(1e-5, 2),
-    "launch_s": Prior(4e-4, 2),
+    "launch_s": Prior(5e-5, 2),
     "prompt_token_s": Prior(2e-6, 2),
     "admission_steps": Prior(2, 1.5),
     "bunching": Prior(2, 1.5),
-    "sglang.launch_s": Prior(1e-3, 2),
+    "sglang.launch_s": Prior(7e-5, 2),
     "sglang.admission_steps": Prior(5, 2),
 }
 DCP_PRIORS = {

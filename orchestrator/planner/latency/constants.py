@@ -37,7 +37,7 @@ class Constants:
     routing_spread: float
     """The share of its experts that a router seems to choose among, since some are popular."""
     crowding: float
-    """Cores share their host's memory: reads slow by this share as the busy cores double."""
+    """Cores share their host's memory: a step grows by this share as the busy cores double."""
 
     # Collectives
     collective_s: float
@@ -53,12 +53,12 @@ class Constants:
 
     # The engine
     pipeline_efficiency: float
-    """Stages and their batches are never quite equal, and all go at the pace of the slowest."""
+    """The batches in a pipeline are never quite equal, and all go at the pace of the slowest."""
     step_s: float
     sequence_s: float
     """For each running sequence in each step: scheduling, sampling and streaming."""
     launch_s: float
-    """For the host to launch one part of a layer in prefill, which no captured graph covers."""
+    """For the host to launch one kernel in prefill, which no captured graph covers."""
     request_s: float
     prompt_token_s: float
     """Reading and tokenizing a prompt."""

@@ -9,11 +9,11 @@ from orchestrator.spec.workload import Workload
 
 
 def predict(deployment: Deployment, workload: Workload) -> Prediction:
-    replica, busy = Replica(deployment, workload), deployment.layout.replicas
+    busy = min(deployment.layout.replicas, workload.concurrency or deployment.layout.replicas)
+    replica = Replica(deployment, workload, busy)
     if workload.request_rate is not None:
         state = replica.open_loop(workload.request_rate / busy)
     elif workload.concurrency is not None:
-        busy = min(busy, workload.concurrency)
         state = replica.closed_loop(workload.concurrency / busy)
     else:
         raise BadInputError("A prediction needs a concurrency or a request rate. Give one.")

@@ -5,9 +5,10 @@ decodes, the others' prompts lengthen its steps. This is mean-value analysis, no
 """
 
 from dataclasses import dataclass
-from math import ceil, expm1, sqrt
+from math import ceil, hypot, log2
 from typing import Literal, NamedTuple
 
+from orchestrator.planner.latency import arrivals
 from orchestrator.planner.latency.deployment import Deployment
 from orchestrator.planner.latency.step import Batch, StepTimer
 from orchestrator.planner.latency.work import rank_work
@@ -15,9 +16,6 @@ from orchestrator.spec.caches import sequence_tokens
 from orchestrator.spec.workload import Workload
 
 Limit = Literal["max_num_seqs", "kv", "prefill"]
-
-OVERLOAD_HORIZON_S = 600.0
-"""A queue that grows without end has no mean, so its TTFT is the mean over this long."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class _Sharing(NamedTuple):
 
 
 class Replica:
-    def __init__(self, deployment: Deployment, workload: Workload) -> None:
+    def __init__(self, deployment: Deployment, workload: Workload, busy_replicas: int) -> None:
         self._layout, self._settings = deployment.layout, deployment.settings
         self._constants = constants = deployment.constants
         self._workload = workload
@@ -85,6 +83,7 @@ class Replica:
         # Even a prompt that is wholly cached computes its last token.
         self._uncached = max(1.0, workload.input_len * (1 - workload.cached_fraction))
         self._context = workload.input_len + workload.output_len / 2
+        self._front_end_s = constants.request_s + constants.prompt_token_s * workload.input_len
         is_closed = workload.request_rate is None
         self._bunching = constants.bunching if is_closed else 1.0
         self._in_step = is_closed and constants.equal_lengths and workload.longest_len is None
@@ -93,6 +92,12 @@ class Replica:
         self._per_lane = self._chunk / (self._uncached / self._chunks)
         # Lanes: attention groups and pipeline stages can each work on their own chunk at once.
         self._lanes = self._layout.dp * self._layout.pp
+        layers = len(deployment.model.layers) / self._layout.pp
+        self._longest_stage = ceil(layers) / layers
+        busy_on_a_host = max(1.0, busy_replicas / deployment.devices.hosts) * self._layout.ranks
+        busy_on_a_host = min(busy_on_a_host, deployment.devices.per_host)
+        self._crowding = 1 + constants.crowding * log2(busy_on_a_host)
+        self._drain = self._pipeline_drain()
         self.capacity, self.limit = min(self._limits(deployment))
 
     def _limits(self, deployment: Deployment) -> list[tuple[float, Limit]]:
@@ -109,6 +114,17 @@ class Replica:
             prompts = self._chunk / (self._uncached + rows * self._decode_steps)
             limits.append((self._lanes * (prompts * self._decode_steps + 1), "prefill"))
         return limits
+
+    def _pipeline_drain(self) -> float:
+        """In mean chunks. A prompt's last chunk, which drains the pipeline, attends to the most."""
+        later_stages, tokens = self._layout.pp - 1, self._uncached / self._chunks
+        if not later_stages or self._chunks == 1:
+            return later_stages
+        end = self._workload.input_len
+        last, mean = (
+            Batch(0, 1, 0, tokens, tokens, end - n, end) for n in (tokens, self._uncached)
+        )
+        return later_stages * self._timer.seconds(last) / self._timer.seconds(mean)
 
     def closed_loop(self, clients: float) -> SteadyState:
         """Each client sends its next request when the last one ends."""
@@ -129,18 +145,20 @@ class Replica:
         full = self.service(self.capacity)
         most_requests_s = self.capacity / full.duration_s
         if requests_s >= most_requests_s:
-            overload_s = (requests_s / most_requests_s - 1) * OVERLOAD_HORIZON_S / 2
-            queue_s = overload_s + _critical_wait_s(most_requests_s)
+            overload_s = (requests_s / most_requests_s - 1) * arrivals.OVERLOAD_HORIZON_S / 2
+            queue_s = overload_s + arrivals.critical_wait_s(most_requests_s)
             return SteadyState(full, most_requests_s, queue_s, self.limit, overloaded=True)
         service = self._balance(requests_s, full)
         load = requests_s / most_requests_s
         taken = min(load, service.running / self.capacity)
         # Requests of like length wait half as long as Erlang's, whose lengths are exponential.
-        slot_s = _chance_of_waiting(self.capacity, taken) / (most_requests_s - requests_s) / 2
+        slot_s = (
+            arrivals.chance_of_waiting(self.capacity, taken) / (most_requests_s - requests_s) / 2
+        )
         # Pollaczek and Khinchine's wait, behind the prompts that came just before.
         busy = min(load, requests_s * service.stall_s)
         prefill_s = busy / (1 - busy) * service.stall_s / 2
-        queue_s = min(max(slot_s, prefill_s), _critical_wait_s(most_requests_s))
+        queue_s = min(max(slot_s, prefill_s), arrivals.critical_wait_s(most_requests_s))
         limit = self.limit if slot_s > prefill_s else "prefill"
         # Some waiting is always there; it has a name once it outweighs the prefill itself.
         return SteadyState(
@@ -170,20 +188,15 @@ class Replica:
         step_s = self._step_s(running)
         together, lanes, ahead = self._wave(running) if self._in_step else self._random(running)
         # One prompt's chunks follow each other down the pipeline, which must fill and drain.
-        pipelined = chunks * stages / (chunks + stages - 1)
+        pipelined = chunks * stages / (chunks + self._drain)
         others = max(0.0, running - together)
         together, lanes = max(together, pipelined), max(lanes, pipelined)
         beside = others if constants.mixes_prefill else 0.0
         mixed_s = self._step_s(beside, self._uncached / chunks * together / lanes, lanes)
 
         stall_s = chunks * max(0.0, mixed_s - (step_s if constants.mixes_prefill else 0)) / together
-        prefill_s = mixed_s * (chunks + stages - 1) / stages
-        admission_s = (
-            constants.request_s
-            + constants.prompt_token_s * self._workload.input_len
-            + constants.admission_steps * step_s
-            + ahead * stall_s
-        )
+        prefill_s = mixed_s * (chunks + self._drain) / stages
+        admission_s = self._front_end_s + constants.admission_steps * step_s + ahead * stall_s
         # A request meets each other prompt once: before its own, in the same step, or afterwards.
         stalled_s = max(0.0, others - ahead) * stall_s
         steps_s = self._decode_steps * step_s if self._workload.output_len > 1 else 0.0
@@ -195,8 +208,10 @@ class Replica:
         # An engine that prefills first takes in all those that came since it last looked.
         looks_every = 1.0 if constants.mixes_prefill else constants.admission_steps
         offered = (running - 1) / self._decode_steps * self._bunching * looks_every * self._chunks
-        together = min(_mean_if_any(offered), self._lanes * self._per_lane, running)
-        lanes = max(self._lanes * _ratio_of_any(offered, self._lanes), together / self._per_lane)
+        together = min(arrivals.mean_if_any(offered), self._lanes * self._per_lane, running)
+        lanes = max(
+            self._lanes * arrivals.ratio_of_any(offered, self._lanes), together / self._per_lane
+        )
         return _Sharing(together, lanes, together * min(offered / self._lanes / 2, 1.0))
 
     def _wave(self, running: float) -> _Sharing:
@@ -217,7 +232,8 @@ class Replica:
         tokens = min(self._chunk, self._uncached * running / lanes)
         first, last = max(1.0, self._uncached / tokens), running * self._uncached / tokens / lanes
         burst_s = (first + last) / 2 * self._step_s(0.0, tokens, lanes)
-        return max(0.0, burst_s - service.prefill_s)
+        # One front end reads the prompts in turn, while the devices prefill those that it has read.
+        return hypot(max(0.0, burst_s - service.prefill_s), (running - 1) / 2 * self._front_end_s)
 
     def _step_s(self, running: float, prefill: float = 0.0, lanes: float = 0.0) -> float:
         """A step of `running` requests, as `lanes` lanes compute `prefill` prompt tokens each."""
@@ -241,25 +257,5 @@ class Replica:
                 later = Batch(fullest, 1, self._context, at_a_stage)
                 step_s += (drafts - 1) * self._draft_timer.seconds(later)
         if layout.pp > 1 and max(running, lanes) > 1:
-            step_s /= self._constants.pipeline_efficiency
-        return step_s
-
-
-def _mean_if_any(mean: float) -> float:
-    """The mean of a Poisson count, given that it is not zero."""
-    return mean / -expm1(-mean) if mean else 1.0
-
-
-def _ratio_of_any(mean: float, lanes: int) -> float:
-    """The chance that one lane gets any of a Poisson count, given that some lane does."""
-    return expm1(-mean / lanes) / expm1(-mean) if mean else 1 / lanes
-
-
-def _chance_of_waiting(slots: float, load: float) -> float:
-    """Erlang's C formula, in Sakasegawa's closed approximation."""
-    return float(load ** (sqrt(2 * (slots + 1)) - 1))
-
-
-def _critical_wait_s(requests_s: float) -> float:
-    """The mean wait over the horizon at exactly full load, where the queue is a random walk."""
-    return 0.53 * sqrt(OVERLOAD_HORIZON_S / requests_s)
+            step_s *= self._longest_stage / self._constants.pipeline_efficiency
+        return step_s * self._crowding

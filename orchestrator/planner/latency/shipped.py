@@ -11,27 +11,27 @@ from orchestrator.spec.devices import DeviceKind
 
 GPU = Constants(
     # Fitted
-    kernel_s=3.05e-06,
-    weight_read_efficiency=0.886,
-    expert_read_efficiency=0.788,
-    kv_read_efficiency=0.872,
-    activation_efficiency=0.585,
-    matmul_efficiency=0.764,
-    expert_efficiency=0.391,
-    expert_padding_tokens=11.8,
-    dequantizing_efficiency=0.615,
-    attention_efficiency=0.539,
+    kernel_s=3.07e-06,
+    weight_read_efficiency=0.885,
+    expert_read_efficiency=0.786,
+    kv_read_efficiency=0.868,
+    activation_efficiency=0.606,
+    matmul_efficiency=0.771,
+    expert_efficiency=0.393,
+    expert_padding_tokens=11.5,
+    dequantizing_efficiency=0.616,
+    attention_efficiency=0.541,
     routing_spread=0.661,
-    collective_s=4.82e-06,
-    step_s=0.000304,
-    sequence_s=8.95e-06,
-    launch_s=0.00037,
-    prompt_token_s=2.31e-06,
-    admission_steps=2.16,
+    collective_s=4.85e-06,
+    step_s=0.000307,
+    sequence_s=9.08e-06,
+    launch_s=4.37e-05,
+    prompt_token_s=2.3e-06,
+    admission_steps=1.98,
     bunching=2.16,
-    exchange_s=7.13e-06,
-    pcie_efficiency=0.457,
-    untuned_attention_efficiency=0.241,
+    exchange_s=7.54e-06,
+    pcie_efficiency=0.527,
+    untuned_attention_efficiency=0.184,
     # Read from aiconfigurator-core 0.12's kernel and NCCL tables for H200 and B200
     matmul_ceiling_flops=1.5e16,
     decode_attention_efficiency=0.65,
@@ -55,8 +55,8 @@ GPU = Constants(
 SGLANG = replace(
     GPU,
     # Fitted
-    launch_s=0.0013,
-    admission_steps=7.51,
+    launch_s=9.08e-05,
+    admission_steps=7.33,
     # Its default is to prefill first.
     mixes_prefill=False,
 )
@@ -67,16 +67,38 @@ TPU = replace(
     GPU,
     **TPU_GIVEN,
     # Fitted
-    kernel_s=5.75e-06,
-    kv_read_efficiency=0.665,
-    matmul_efficiency=0.623,
-    expert_read_efficiency=0.543,
-    expert_efficiency=0.296,
-    sequence_s=1.81e-05,
+    kernel_s=5.26e-06,
+    kv_read_efficiency=0.728,
+    matmul_efficiency=0.645,
+    expert_read_efficiency=0.485,
+    expert_efficiency=0.294,
+    sequence_s=1.67e-05,
 )
 
+# Efficiencies are of the catalog's nominal core: 10 GB/s and 50 GFLOP/s.
 CPU = replace(
-    GPU, kernel_s=1e-5, launch_s=0.0, idle_streams=0.0, collective_s=2e-5, exchange_s=3e-5
+    GPU,
+    launch_s=0.0,
+    idle_streams=0.0,
+    expert_padding_tokens=0.0,
+    routing_spread=0.8,
+    equal_lengths=True,
+    kernel_s=1e-5,
+    weight_read_efficiency=1.5,
+    expert_read_efficiency=1.5,
+    kv_read_efficiency=1.0,
+    activation_efficiency=1.0,
+    matmul_efficiency=1.2,
+    expert_efficiency=1.0,
+    attention_efficiency=0.8,
+    decode_attention_efficiency=0.6,
+    crowding=0.1,
+    collective_s=2e-5,
+    exchange_s=3e-5,
+    network_s=3e-4,
+    step_s=1e-3,
+    sequence_s=2e-4,
+    admission_steps=1.0,
 )
 
 

@@ -21,6 +21,7 @@ from orchestrator.spec.model import (
     GroupedAttention,
     LatentAttention,
     Layer,
+    Mixer,
     ModelShape,
     Part,
     Recurrence,
@@ -33,6 +34,7 @@ _GROUPED_KERNELS = 8
 _LATENT_KERNELS = 14
 _INDEXER_KERNELS = 14
 _RECURRENT_KERNELS = 12
+_CHUNKED_SCAN_KERNELS = 20  # More, for a recurrence in prefill.
 _MLP_KERNELS = 4
 _EXPERT_KERNELS = 8
 _DCP_KERNELS = 3  # Pack the queries, pack the partial outputs, and merge them.
@@ -47,6 +49,8 @@ _INNER_PASSES = 4
 
 # Marlin runs no faster on B200 than on H200, in the kernel tables of aiconfigurator-core 0.12.
 _MOST_DEQUANTIZED_FLOPS = 1e15
+# There too, FP8 with a scale for each tile gets half of the rate that B200 has with one scale.
+_MOST_BLOCK_SCALED_FLOPS = 2.25e15
 
 _DENSE_PARTS: tuple[Part, ...] = ("mixer", "mlp", "shared")
 
@@ -78,7 +82,7 @@ class RankWork:
 
     kernels: int
     launches: int
-    """Mixers and MLPs. A recurrence counts twice, for the many kernels of its chunked scan."""
+    """The kernels of a short prefill."""
     matmuls: tuple[Matmuls, ...]
     head: Matmuls
     routed: tuple[Routed, ...]
@@ -118,7 +122,7 @@ class _Tally:
     ) -> None:
         self.model, self.devices, self.shard, self.settings = model, devices, shard, settings
         self.plain_dtype = weights.plain_dtype(settings)
-        self.kernels = self.launches = self.state_bytes = 0
+        self.kernels = self.extra_launches = self.state_bytes = 0
         self.activations = self.routed_activations = 0.0
         self.parameters: Counter[DType] = Counter()
         self.weight_bytes: Counter[DType] = Counter()
@@ -145,7 +149,7 @@ class _Tally:
         parts = (layer.mixer is not None) + (layer.feed_forward is not None)
         self.activations += count * parts * _HIDDEN_PASSES * model.hidden_size
         self.kernels += count * _kernels(layer)
-        self.launches += count * (parts + isinstance(layer.mixer, Recurrence))
+        self.extra_launches += count * _extra_launches(layer.mixer)
         if isinstance(layer.feed_forward, Experts):
             self._add_experts(layer, layer.feed_forward, count, stored.experts)
         if isinstance(layer.mixer, Attention):
@@ -172,6 +176,11 @@ class _Tally:
         device = self.devices.device
         native = _native_flops(device, dtype)
         peak_flops = native or min(device.bf16_flops, _MOST_DEQUANTIZED_FLOPS)
+        stored = self.model.quantization
+        # Where the config does not say, FP8 is as usually published: MoE by tiles, dense by rows.
+        by_tiles = stored.block if stored and stored.dtype == "fp8" else self.model.experts
+        if dtype == "fp8" and by_tiles and device.kind == "gpu":
+            peak_flops = min(peak_flops, _MOST_BLOCK_SCALED_FLOPS)
         return Matmuls(read_bytes, 2 * parameters, peak_flops, native is None)
 
     def total(self) -> RankWork:
@@ -179,7 +188,7 @@ class _Tally:
         value_bytes = BITS[settings.dtype] / 8
         return RankWork(
             kernels=self.kernels,
-            launches=self.launches,
+            launches=self.kernels + self.extra_launches,
             matmuls=tuple(
                 self._matmuls(dtype, parameters, self.weight_bytes[dtype])
                 for dtype, parameters in self.parameters.items()
@@ -215,6 +224,13 @@ def _kernels(layer: Layer) -> int:
     if isinstance(layer.feed_forward, Experts):
         return kernels + _EXPERT_KERNELS + (_MLP_KERNELS if layer.feed_forward.shared_width else 0)
     return kernels + (_MLP_KERNELS if layer.feed_forward else 0)
+
+
+def _extra_launches(mixer: Mixer | None) -> int:
+    """Prefill against decode. A prompt so short that launches matter needs no top-k."""
+    if isinstance(mixer, LatentAttention) and mixer.indexer:
+        return -_INDEXER_KERNELS
+    return _CHUNKED_SCAN_KERNELS if isinstance(mixer, Recurrence) else 0
 
 
 def _native_flops(device: DeviceType, dtype: DType) -> float | None:

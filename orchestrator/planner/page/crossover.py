@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from orchestrator.planner.page.what_if import WhatIf
+from orchestrator.spec.dtypes import DType
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.plan import Candidate
 
@@ -23,6 +24,7 @@ class Square:
 class Crossover:
     with_dcp: Layout
     without_dcp: Layout
+    kv_dtype: DType
     input_lens: list[int]
     rows: dict[int, list[Square]]
     """By the number of clients, most first."""
@@ -45,7 +47,7 @@ def crossover(what_if: WhatIf) -> Crossover | None:
         clients: [_square(what_if, candidate, length, clients) for length in input_lens]
         for clients in reversed(counts)
     }
-    return Crossover(layout, replace(layout, dcp=1), input_lens, rows)
+    return Crossover(layout, replace(layout, dcp=1), candidate.settings.kv_dtype, input_lens, rows)
 
 
 def _square(what_if: WhatIf, candidate: Candidate, input_len: int, clients: int) -> Square:

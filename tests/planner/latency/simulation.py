@@ -23,10 +23,13 @@ def simulate(deployment, workload, requests):
     """Mean TTFT and TPOT in ms of one attention group, with lengths equal or a tenth apart."""
     timer = StepTimer(rank_work(deployment), deployment.devices, deployment.constants)
     settings, dice = deployment.settings, random.Random(0)
-    spread = 0 if deployment.constants.equal_lengths else 0.1
+    constants = deployment.constants
+    spread = 0 if constants.equal_lengths else 0.1
+    front_end_s = constants.request_s + constants.prompt_token_s * workload.input_len
 
-    def request(arrival_s):
+    def request(sent_s):
         lengths = workload.input_len, workload.output_len
+        arrival_s = sent_s + front_end_s
         return Request(
             arrival_s, *(round(n * dice.uniform(1 - spread, 1 + spread)) for n in lengths)
         )
@@ -48,7 +51,7 @@ def simulate(deployment, workload, requests):
             if not r.generated and budget:
                 chunks.append((r, min(budget, r.prompt - r.computed)))
                 budget -= chunks[-1][1]
-        if chunks and not deployment.constants.mixes_prefill:
+        if chunks and not constants.mixes_prefill:
             decoding = []
         prefill = sum(tokens for _, tokens in chunks)
         context = fmean(r.prompt + r.generated for r in decoding) if decoding else 0
@@ -64,9 +67,9 @@ def simulate(deployment, workload, requests):
                 r.generated, r.first_token_s = 1, now
         for r in [r for r in running if r.generated == r.output]:
             running.remove(r)
-            ttfts.append(r.first_token_s - r.arrival_s)
+            ttfts.append(r.first_token_s - r.arrival_s + front_end_s)
             tpots.append((now - r.first_token_s) / (r.output - 1))
             if sent < requests:
-                waiting.append(request(now + deployment.constants.request_s))
+                waiting.append(request(now))
                 sent += 1
     return 1e3 * fmean(ttfts), 1e3 * fmean(tpots)
