@@ -45,7 +45,7 @@ class Cluster:
 
     def add(self, name, resources, labels=None, env=None):
         # Ray gives a node 30 s to start, which many at once can exceed on a small machine.
-        for earlier in list(self.nodes.values())[: max(1, len(self.nodes) - 1)]:
+        for earlier in list(self.nodes.values())[: max(1, len(self.nodes) - 2)]:
             earlier.wait_until_up()
         gpus = {"GPU": resources.get("GPU", 0)}
         declared = {

@@ -70,7 +70,7 @@ class PrivateNode:
         scratch = scratch_folder()
         port = free_port(address)
         self.address = head or (f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
-        role = [f"--address={head}"] if head else _head_arguments(port, scratch)
+        role = [f"--address={head}"] if head else _head_arguments(port)
         program = ["-m", "ray.scripts.scripts"]
         if address == LOOPBACK:
             env = {**env, **ON_LOOPBACK}
@@ -83,7 +83,7 @@ class PrivateNode:
             *role,
             *_node_arguments(resources, address),
         ]
-        command.append(f"--include-log-monitor={relay_logs}")
+        command += [f"--temp-dir={scratch}", f"--include-log-monitor={relay_logs}"]
         self.process = GuardedProcess(command, _daemon_environment(env, scratch), scratch)
 
     def wait_until_up(self) -> None:
@@ -106,9 +106,9 @@ def restore_user_environment() -> None:
             os.environ[name] = value
 
 
-def _head_arguments(port: int, scratch: Path) -> list[str]:
+def _head_arguments(port: int) -> list[str]:
     return [
-        *("--head", f"--port={port}", f"--temp-dir={scratch}"),
+        *("--head", f"--port={port}"),
         *("--include-dashboard=false", "--disable-usage-stats", "--no-monitor"),
         # Ray always starts this server, by default on a port that a second cluster would want too.
         f"--ray-client-server-port={free_port()}",
