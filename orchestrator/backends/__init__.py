@@ -1,5 +1,6 @@
 """One module an engine: which layouts it takes, what memory it needs, and its command line."""
 
+from orchestrator.backends.builtin_gpu import InHouseGpu
 from orchestrator.backends.contract import Backend
 from orchestrator.backends.hosts import HEAD_ADDRESS, HEAD_PORT, HEAD_RPC_PORT, hosts_per_replica
 from orchestrator.backends.in_house import InHouse
@@ -28,7 +29,7 @@ __all__ = [
 
 ENGINES: dict[str, dict[DeviceKind, type[Backend]]] = {
     "vllm": {"gpu": VllmGpu, "tpu": VllmTpu, "cpu": VllmCpu},
-    "builtin": {"cpu": InHouse},
+    "builtin": {"cpu": InHouse, "gpu": InHouseGpu},
     "sglang": {"gpu": SgLang},
     "lmdeploy": {"gpu": LmDeploy},
 }

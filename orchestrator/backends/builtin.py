@@ -4,7 +4,6 @@ from orchestrator.spec.dtypes import DType
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import (
     Attention,
-    Experts,
     GatedDeltaNet,
     GroupedAttention,
     LatentAttention,
@@ -49,6 +48,14 @@ def model_refusal(model: ModelShape) -> str | None:
         first = stack[0].mixer if stack else None
         if isinstance(first, LatentAttention) and first.top_k and not first.indexer:
             return "its first sparse layer has no indexer; make indexer_types start with full"
+    for mixer in model.attentions:
+        if isinstance(mixer, LatentAttention) and (
+            mixer.rope_dim % 2 or (mixer.indexer and mixer.rope_dim > mixer.indexer.head_dim)
+        ):
+            return (
+                f"its qk_rope_head_dim of {mixer.rope_dim} is odd, or exceeds index_head_dim; "
+                "correct its config.json"
+            )
     stored = model.quantization
     if stored and (stored.method != "fp8" or not stored.block or stored.experts_dtype):
         return (

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from orchestrator.spec.devices import DeviceKind
 from orchestrator.spec.dtypes import BITS, DType
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import (
@@ -38,6 +39,11 @@ class CacheShape(NamedTuple):
 def running_layers(model: ModelShape, settings: Settings) -> tuple[Layer, ...]:
     """The layers that are loaded. Every draft comes from the first MTP layer."""
     return model.layers + (model.mtp_layers[:1] if settings.speculative_tokens else ())
+
+
+def expands_latents(mixer: LatentAttention, kind: DeviceKind) -> bool:
+    """Whether long chunks of prefill make keys and values from the latents, to attend to those."""
+    return kind == "cpu" and mixer.top_k is None
 
 
 def cache_shapes(mixer: Mixer | None, shard: Shard) -> tuple[CacheShape, ...]:

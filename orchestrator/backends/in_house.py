@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from orchestrator.backends import builtin, builtin_memory, builtin_workspace
+from orchestrator.backends import builtin, builtin_memory, builtin_weights, builtin_workspace
 from orchestrator.backends.contract import Backend
 from orchestrator.spec.dtypes import DType
 from orchestrator.spec.errors import BadInputError
@@ -43,6 +43,9 @@ class InHouse(Backend):
 
     def workspace_bytes(self, layout: Layout, settings: Settings) -> int:
         return _PROCESS_BYTES + builtin_workspace.workspace_bytes(self.model, layout, settings)
+
+    def extra_weights_bytes(self, shard: Shard, settings: Settings) -> int:
+        return builtin_weights.extra_bytes(self.model, shard, settings, self.device.kind)
 
     def token_bytes(self, shard: Shard, settings: Settings) -> int:
         return builtin_memory.block_bytes(self.model, shard.layout, settings) // settings.block_size

@@ -1,7 +1,9 @@
 """A step's metadata on one rank, in buffers that never move."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +11,16 @@ from orchestrator.engine.rotary import Rotary
 from orchestrator.engine.step import Chunk, Step
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
+
+# In the order of the columns below. Such a row stores nothing, sees nothing and has no state.
+_PADDING_ROW = 0, -1, -1, 0, 0, -1, 0
+
+
+class Padding(NamedTuple):
+    """A graph's size: every attention group gets `rows` rows, each with logits."""
+
+    rows: int
+    context_len: int
 
 
 class Batch:
@@ -30,40 +42,49 @@ class Batch:
     logit_rows: Tensor
     """The rows that get logits."""
     cos_sin: Tensor
+    context_len: int
+    """No row's context is longer."""
 
-    def __init__(self, settings: Settings, shard: Shard, rotary: Rotary) -> None:
+    def __init__(
+        self, settings: Settings, shard: Shard, rotary: Rotary, device: torch.device
+    ) -> None:
         self._shard = shard
         self._rotary = rotary
         self._page_size = settings.block_size
         self._owned = shard.kv_tokens(settings.max_model_len)
         max_pages = -(-settings.max_model_len // (settings.block_size * shard.layout.dcp))
-        self.page_table = torch.zeros(settings.max_num_seqs, max_pages, dtype=torch.int32)
-        self._columns = torch.zeros(7, settings.max_num_batched_tokens, dtype=torch.int32)
-        self._cos_sin = torch.empty(settings.max_num_batched_tokens, rotary.dim)
+        self._pages = _Staged(settings.max_num_seqs, max_pages, device)
+        self._columns = _Staged(len(_PADDING_ROW), settings.max_num_batched_tokens, device)
+        self._cos_sin = torch.empty(settings.max_num_batched_tokens, rotary.dim, device=device)
+        self.page_table = self._pages.tensor
         self.chunks: Sequence[Chunk] = ()
         self.num_rows = 0
+        self.context_len = 0
         self.rows_by_group: list[int] = []
         self.logits_by_group: list[int] = []
 
     @property
     def nbytes(self) -> int:
-        return self.page_table.nbytes + self._columns.nbytes + self._cos_sin.nbytes
+        return self.page_table.nbytes + self._columns.tensor.nbytes + self._cos_sin.nbytes
 
-    def load(self, step: Step) -> None:
-        groups = [group.chunks for group in step.groups]
-        self.rows_by_group = [sum(len(chunk.tokens) for chunk in chunks) for chunks in groups]
-        self.logits_by_group = [sum(chunk.num_logits for chunk in chunks) for chunks in groups]
-        self.chunks = groups[self._shard.dp_rank]
-        self.num_rows = self.rows_by_group[self._shard.dp_rank]
+    def load(self, step: Step, padding: Padding | None = None) -> None:
+        groups, own = [group.chunks for group in step.groups], self._shard.dp_rank
+        self.chunks = groups[own]
+        if padding:
+            self.rows_by_group = self.logits_by_group = [padding.rows] * len(groups)
+            self.context_len = padding.context_len
+            self._columns.host[:, : padding.rows].T[:] = _PADDING_ROW
+        else:
+            self.rows_by_group = [sum(len(chunk.tokens) for chunk in group) for group in groups]
+            self.logits_by_group = [sum(chunk.num_logits for chunk in group) for group in groups]
+            self.context_len = max((chunk.end for chunk in self.chunks), default=0)
+        self.num_rows = self.rows_by_group[own]
 
         self._write_chunks()
-        columns = self._columns[:, : self.num_rows].unbind()
+        columns = self._columns.tensor[:, : self.num_rows].unbind()
         self.tokens, self.positions, self.seats, self.hidden_rows = columns[:4]
-        self.logit_rows = columns[4][: self.logits_by_group[self._shard.dp_rank]]
-        self.slots = columns[5].copy_(self.slots_of(self.seats, self.positions))
-        self.lengths = columns[6].copy_(
-            (self.positions - self._owned.start) // self._owned.step + 1
-        )
+        self.logit_rows = columns[4][: self.logits_by_group[own]]
+        self.slots, self.lengths = columns[5:]
         self.cos_sin = self._rotary(self.positions, self._cos_sin[: self.num_rows])
 
     def slots_of(self, seats: Tensor | int, positions: Tensor) -> Tensor:
@@ -82,7 +103,6 @@ class Batch:
         return ranges
 
     def _write_chunks(self) -> None:
-        page_table = self.page_table.numpy()
         columns: list[list[int]] = [[], [], [], [], []]
         tokens, positions, seats, hidden_rows, logit_rows = columns
         for chunk in self.chunks:
@@ -93,7 +113,32 @@ class Batch:
             hidden_rows += range(chunk.hidden_row, chunk.hidden_row + count)
             logit_rows += range(len(tokens) - chunk.num_logits, len(tokens))
             if chunk.new_blocks:
-                first = chunk.first_new_block
-                page_table[chunk.seat, first : first + len(chunk.new_blocks)] = chunk.new_blocks
-        for buffer, column in zip(self._columns.numpy(), columns, strict=False):
+                new = slice(chunk.first_new_block, chunk.first_new_block + len(chunk.new_blocks))
+                self._pages.host[chunk.seat, new] = chunk.new_blocks
+                self._pages.send(chunk.seat, new)
+        for buffer, column in zip(self._columns.host, columns, strict=False):
             buffer[: len(column)] = column
+        self._write_places(len(tokens))
+        self._columns.send()
+
+    def _write_places(self, num_rows: int) -> None:
+        """`slots` and `lengths`, from `positions` and `seats`."""
+        _, positions, seats, _, _, slots, lengths = self._columns.host[:, :num_rows]
+        index, owner = np.divmod(positions, self._owned.step)
+        page, offset = np.divmod(index, self._page_size)
+        places = self._pages.host[seats, page] * self._page_size + offset
+        slots[:] = np.where(owner == self._owned.start, places, -1)
+        lengths[:] = index + (owner >= self._owned.start)
+
+
+class _Staged:
+    """A table that is written on the `host` and read on the device. On a CPU they are one."""
+
+    def __init__(self, height: int, width: int, device: torch.device) -> None:
+        self._source = torch.zeros(height, width, dtype=torch.int32)
+        self.host = self._source.numpy()
+        self.tensor = self._source.to(device)
+
+    def send(self, *part: int | slice) -> None:
+        if self.tensor is not self._source:
+            self.tensor[part].copy_(self._source[part])

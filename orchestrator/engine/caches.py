@@ -16,13 +16,14 @@ from orchestrator.spec.split import Shard
 class Caches:
     """Layers get their caches here, in the shapes that the planner counted."""
 
-    def __init__(self, config: EngineConfig, shard: Shard) -> None:
+    def __init__(self, config: EngineConfig, shard: Shard, device: torch.device) -> None:
         self.num_pages = builtin_memory.num_blocks(config.model, config.layout, config.settings)
         self.paged: list[PagedKV] = []
         self.states: list[Tensor] = []
         self._num_state_slots = builtin_memory.num_state_slots(config.model, config.settings)
         self._settings = config.settings
         self._shard = shard
+        self._device = device
 
     def new_paged(self, mixer: Attention) -> list[PagedKV]:
         """A layer's attention cache, then its indexer's if it has one."""
@@ -35,6 +36,7 @@ class Caches:
                 shape.value_dim,
                 TORCH_DTYPES[self._settings.kv_dtype],
                 values_in_keys=shape.values_in_keys,
+                device=self._device,
             )
             for shape in builtin_memory.cache_shapes(mixer, self._shard)
         ]
@@ -43,7 +45,7 @@ class Caches:
 
     def new_state(self, *shape: int) -> Tensor:
         """Float32 `[slots, *shape]`. A layer finds a chunk's state at its seat, ready to go on."""
-        self.states.append(torch.empty(self._num_state_slots, *shape))
+        self.states.append(torch.empty(self._num_state_slots, *shape, device=self._device))
         return self.states[-1]
 
     def clear_states(self, slots: Iterable[int]) -> None:

@@ -1,5 +1,7 @@
 """A checkpoint's safetensors files, read one slice at a time."""
 
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,18 +104,26 @@ class Weights:
     """The tensors under one module of a checkpoint. `weights / "mlp"` goes down to a submodule.
 
     Matrices are held as `dtype`, but with `keep_fp8` those that are stored in FP8 stay so.
+    All are cut on the host, and only then moved to `device`.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, keep_fp8: bool = False, prefix: str = ""
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        keep_fp8: bool = False,
+        device: torch.device | None = None,
     ) -> None:
         self._checkpoint = checkpoint
         self._dtype = dtype
         self._keep_fp8 = keep_fp8
-        self._prefix = prefix
+        self._device = device
+        self._prefix = ""
 
     def __truediv__(self, name: str | int) -> "Weights":
-        return Weights(self._checkpoint, self._dtype, self._keep_fp8, f"{self._prefix}{name}.")
+        inner = copy(self)
+        inner._prefix += f"{name}."
+        return inner
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._checkpoint
@@ -122,12 +132,12 @@ class Weights:
         """A small tensor, such as a norm's weight, as float32."""
         stored = self._checkpoint.read(self._prefix + name, shape, (_slice(rows),))
         if stored.dtype == TORCH_DTYPES["fp8"]:
-            return self._dequantized(Matrix(name, shape, rows))
-        return stored.to(torch.float32, copy=True)
+            return self._dequantized(Matrix(name, shape, rows)).to(self._device)
+        return stored.to(self._device, torch.float32, copy=True)
 
     def matrix(self, *parts: Matrix) -> Tensor:
         """The parts' rows, one below the other, as `dtype`."""
-        return torch.cat([self._dequantized(part).to(self._dtype) for part in parts])
+        return torch.cat([self._dequantized(part).to(self._device, self._dtype) for part in parts])
 
     def linear(self, *parts: Matrix, bias: bool = False) -> Linear:
         """One product that gives the parts' outputs side by side."""
@@ -140,11 +150,12 @@ class Weights:
             views = [self._view(part) for part in parts]
             if all(view.dtype == TORCH_DTYPES["fp8"] for view in views):
                 scales = BlockScales.join([self._scales(part) for part in parts])
-                return Linear(torch.cat(views), biases, scales)
+                scales = replace(scales, values=scales.values.to(self._device))
+                return Linear(torch.cat([view.to(self._device) for view in views]), biases, scales)
         return Linear(self.matrix(*parts), biases)
 
     def _view(self, part: Matrix) -> Tensor:
-        index = (*part.stack, _slice(part.rows), _slice(part.columns))
+        index: tuple[int | slice, ...] = (*part.stack, _slice(part.rows), _slice(part.columns))
         return self._checkpoint.read(self._name(part), part.shape, index[: len(part.shape)])
 
     def _dequantized(self, part: Matrix) -> Tensor:

@@ -1,10 +1,12 @@
 """What a rank needs to start. Picklable, and free of torch, so that any process can build it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from orchestrator.spec.devices import DeviceKind
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import ModelShape
+from orchestrator.spec.plan import Plan
 from orchestrator.spec.settings import Settings
 
 
@@ -16,6 +18,14 @@ class EngineConfig:
     model: ModelShape
     layout: Layout
     settings: Settings
+    device_kind: DeviceKind = "cpu"
+
+    @classmethod
+    def of(cls, plan: Plan, checkpoint: Path) -> "EngineConfig":
+        """For the plan's first candidate. The cache is as large as the plan says."""
+        best = plan.best
+        settings = replace(best.settings, kv_cache_bytes=best.memory.kv_bytes)
+        return cls(checkpoint, plan.model, best.layout, settings, plan.devices.device.kind)
 
 
 @dataclass(frozen=True)

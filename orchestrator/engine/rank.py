@@ -1,12 +1,13 @@
 """One process of a replica: its slice of the model, its caches, and its part in every step."""
 
 from contextlib import closing, suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 
-from orchestrator.backends import builtin, builtin_memory, builtin_workspace
+from orchestrator.backends import builtin, builtin_memory
 from orchestrator.engine.batch import Batch
-from orchestrator.engine.caches import Caches
 from orchestrator.engine.checkpoint import TORCH_DTYPES, Checkpoint, Weights
 from orchestrator.engine.collectives import CollectiveError, Mesh
 from orchestrator.engine.config import EngineConfig, Rendezvous
@@ -15,10 +16,12 @@ from orchestrator.engine.models import FAMILIES
 from orchestrator.engine.options import Options
 from orchestrator.engine.sampling import Logits
 from orchestrator.engine.step import Step
-from orchestrator.engine.workspace import Workspace
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.split import Shard
 from orchestrator.spec.weights import plain_dtype
+
+if TYPE_CHECKING:
+    from orchestrator.engine.cuda.graphs import Graphs
 
 _STOP = b""
 
@@ -33,14 +36,17 @@ class Rank:
         _check(config, rendezvous)
         self.config = config
         self.shard = Shard(config.layout, rank)
-        self.caches = Caches(config, self.shard)
-        self._mesh = Mesh(rendezvous, rank)
+        self._graphs: Graphs | None = None
+        self._mesh, device = _join(config, rendezvous, rank)
         try:
             self._channel = self._mesh.channel(range(config.layout.ranks))
-            self._load()
-            self._mesh.group(range(config.layout.ranks)).all_reduce(torch.zeros(1))
+            self._load(device)
+            if config.device_kind == "gpu":
+                self._capture()
+            everyone = self._mesh.group(range(config.layout.ranks))
+            _to_host(everyone.all_reduce(torch.zeros(1, device=device)))
         except BaseException:
-            self._mesh.close()
+            self._leave()
             raise
 
     @property
@@ -57,7 +63,7 @@ class Rank:
         """For rank 0: run a step on every rank. The logits last until the next step."""
         if self.config.layout.ranks > 1:
             self._channel.send(step.encode())
-        return self._run(step).numpy()
+        return _to_host(self._run(step)).numpy()
 
     def follow(self) -> None:
         """For the other ranks: run steps until rank 0 closes. Raises if a peer dies."""
@@ -66,34 +72,69 @@ class Rank:
                 self._run(Step.decode(message))
         finally:
             # Whatever ended this rank, its peers must not wait for it.
-            self._mesh.close()
+            self._leave()
 
     def close(self) -> None:
         if self.shard.rank == 0:
             with suppress(CollectiveError):
                 self._channel.send(_STOP)
+        self._leave()
+
+    def _leave(self) -> None:
+        self._graphs = None  # NCCL waits for ever to close a group that a graph still holds.
         self._mesh.close()
 
-    def _load(self) -> None:
-        model, layout, settings = self.config.model, self.config.layout, self.config.settings
-        self.workspace = Workspace(builtin_workspace.arena_bytes(model, layout, settings))
-        context = RankContext.join(self._mesh, self.shard, settings, self.caches, self.workspace)
+    def _load(self, device: torch.device) -> None:
+        model, settings = self.config.model, self.config.settings
+        context = RankContext.join(self._mesh, self.config, self.shard, device)
+        self.caches, self.workspace = context.caches, context.workspace
         family = FAMILIES[model.model_type](model, Options.read(self.config.checkpoint), context)
-        self.batch = Batch(settings, self.shard, family.rotary)
+        self.batch = Batch(settings, self.shard, family.rotary, device)
         scale_block = model.quantization.block if model.quantization else None
         dtype, keep_fp8 = TORCH_DTYPES[plain_dtype(settings)], settings.weights_dtype == "fp8"
         with closing(Checkpoint(self.config.checkpoint, scale_block)) as checkpoint:
-            self._model = family.load(Weights(checkpoint, dtype, keep_fp8))
+            self._model = family.load(Weights(checkpoint, dtype, keep_fp8, device))
+
+    @torch.inference_mode()
+    def _capture(self) -> None:
+        from orchestrator.engine.cuda.graphs import Graphs
+
+        self._graphs = Graphs(self._model, self.batch, self.config)
 
     @torch.inference_mode()
     def _run(self, step: Step) -> torch.Tensor:
         work = step.groups[self.shard.dp_rank]
-        self.batch.load(step)
         self.caches.clear_states(chunk.seat for chunk in work.chunks if chunk.start == 0)
         self.caches.copy_states(work.restores)
-        logits = self._model(self.batch, step.draft)
+        if self._graphs and (padding := self._graphs.padding_for(step)):
+            logits = self._graphs.replay(step, padding)
+        else:
+            self.batch.load(step)
+            logits = self._model(self.batch, step.draft)
         self.caches.copy_states(work.saves)
         return logits
+
+
+def _join(config: EngineConfig, rendezvous: Rendezvous, rank: int) -> tuple[Mesh, torch.device]:
+    if config.device_kind == "cpu":
+        return Mesh(rendezvous, rank), torch.device("cpu")
+    if not (torch.cuda.is_available() and find_spec("triton")):
+        raise BadInputError(
+            f"The plan is for GPUs, but torch {torch.__version__} finds none here, or Triton is "
+            "missing. Install a CUDA build of torch, which brings Triton, or use --devices 2xcpu."
+        )
+    from orchestrator.engine.cuda import device, nccl
+
+    gpu = device.claim(rendezvous.hosts[:rank].count(rendezvous.hosts[rank]))
+    return nccl.NcclMesh(rendezvous, rank, gpu), gpu
+
+
+def _to_host(x: torch.Tensor) -> torch.Tensor:
+    if x.is_cpu:
+        return x
+    from orchestrator.engine.cuda import device
+
+    return device.to_host(x)
 
 
 def _check(config: EngineConfig, rendezvous: Rendezvous) -> None:

@@ -14,7 +14,7 @@ class Rotary:
     `latent_score_factor` is what YaRN multiplies an MLA model's attention scores by.
     """
 
-    def __init__(self, options: Options, dim: int) -> None:
+    def __init__(self, options: Options, dim: int, device: torch.device) -> None:
         options = rope_options(options)
         self.dim = dim
         self.latent_score_factor = 1.0
@@ -38,6 +38,7 @@ class Rotary:
                     f"it has rope_type {kind}, and the engine knows default, linear, llama3 and "
                     "yarn. Use --engine vllm"
                 )
+        self._frequencies = self._frequencies.to(device)
 
     def __call__(self, positions: Tensor, out: Tensor) -> Tensor:
         """Each position's cosines, then its sines."""

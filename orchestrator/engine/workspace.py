@@ -16,8 +16,8 @@ class Workspace:
     The same requests give the same addresses, as a captured graph needs.
     """
 
-    def __init__(self, num_bytes: int) -> None:
-        self._numbers = torch.empty(num_bytes // 4)
+    def __init__(self, num_bytes: int, device: torch.device | None = None) -> None:
+        self._numbers = torch.empty(num_bytes // 4, device=device)
         self._kept = 0
         self._used = 0
         # Making a view costs more than some of the kernels that use it.

@@ -5,7 +5,12 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
+
+FP8 = torch.float8_e4m3fn
+# What published FP8 checkpoints leave as it is.
+UNQUANTIZED = ("embed_tokens", "lm_head", "gate.weight", "in_proj_a", "in_proj_b", "weights_proj")
 
 # Odd sizes, so that every split is uneven.
 COMMON = {
@@ -159,3 +164,39 @@ def save_with_mtp(folder, model_type):
     config |= {key: value[:2] for key, value in config.items() if key.endswith("_types")}
     config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def quantized(weight, block):
+    """FP8 numbers, their scales, and what they stand for. The last blocks may be cut short."""
+    height, width = weight.shape[-2:]
+    padded = functional.pad(weight, (0, -width % block, 0, -height % block))
+    peaks = padded.unflatten(-1, (-1, block)).unflatten(-3, (-1, block)).abs().amax((-1, -3))
+    # Uneven headroom, so that a neighbour's scale is far off.
+    scales = peaks / 448 * (1 + 9 * torch.rand(peaks.shape))
+    spread = scales.repeat_interleave(block, -1).repeat_interleave(block, -2)[..., :height, :width]
+    numbers = (weight / spread).to(FP8)
+    return numbers, scales, numbers.float() * spread
+
+
+def save_in_fp8(source, folder, block):
+    """Writes an FP8 checkpoint, and beside it one with the same values in float32."""
+    torch.manual_seed(0)
+    exact = load_file(source / "model.safetensors")
+    stored = dict(exact)
+    for name, weight in exact.items():
+        if weight.dim() == 2 and not any(part in name for part in UNQUANTIZED):
+            stored[name], stored[f"{name}_scale_inv"], exact[name] = quantized(weight, block)
+    config = json.loads((source / "config.json").read_text())
+    scheme = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [block] * 2,
+    }
+    for name, tensors, extra in (
+        ("fp8", stored, {"quantization_config": scheme}),
+        ("exact", exact, {}),
+    ):
+        (folder / name).mkdir()
+        save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
+        (folder / name / "config.json").write_text(json.dumps(config | extra))
+    return folder / "fp8", folder / "exact"

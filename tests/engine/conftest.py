@@ -12,7 +12,8 @@ def tiny(tmp_path_factory):
     @cache
     def build(model_type, **overrides):
         folder = tmp_path_factory.mktemp(model_type)
-        model = random_model(model_type, **overrides)
+        lists = {key: list(value) for key, value in overrides.items() if type(value) is tuple}
+        model = random_model(model_type, **overrides | lists)
         model.save_pretrained(folder)
         return Oracle(folder, model)
 

@@ -27,7 +27,7 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload([__name__])
 
 
-def configure(checkpoint, layout="tp=1", num_blocks=16, **settings):
+def configure(checkpoint, layout="tp=1", num_blocks=16, device_kind="cpu", **settings):
     """Float32, small batches, and logical blocks of about `BLOCK_TOKENS` whatever the layout."""
     layout = Layout(**parse_degrees(layout))
     model = shape_from_config(checkpoint.name, json.loads((checkpoint / "config.json").read_text()))
@@ -44,7 +44,7 @@ def configure(checkpoint, layout="tp=1", num_blocks=16, **settings):
     if settings.kv_cache_bytes is None:
         block_bytes = builtin_memory.block_bytes(model, layout, settings)
         settings = replace(settings, kv_cache_bytes=num_blocks * block_bytes)
-    return EngineConfig(checkpoint, model, layout, settings)
+    return EngineConfig(checkpoint, model, layout, settings, device_kind)
 
 
 @dataclass

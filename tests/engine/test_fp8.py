@@ -1,25 +1,20 @@
 """The FP8 KV cache, and checkpoints whose weights are FP8 with a scale for each block."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from torch.nn import functional
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from orchestrator.backends import builtin, builtin_memory
 from orchestrator.engine.checkpoint import Checkpoint, Matrix, Weights
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.model import Quantization
+from tests.engine.checkpoints import FP8, save_in_fp8
 from tests.engine.kernels.backends import built_extension
 from tests.engine.oracle import TOLERANCE, Oracle, check_every_path
 from tests.engine.replica import configure, started
-
-FP8 = torch.float8_e4m3fn
-# What published FP8 checkpoints leave as it is.
-UNQUANTIZED = ("embed_tokens", "lm_head", "gate.weight", "in_proj_a", "in_proj_b", "weights_proj")
 
 
 def logits_of(oracle, layout, prompt, **settings):
@@ -63,42 +58,6 @@ def test_a_warm_prefix_cache_gives_the_cold_logits_bit_for_bit(tiny, kv_dtype):
     built_extension()
     oracle = tiny("qwen3")
     assert torch.equal(*logits_of(oracle, "tp=2,dcp=2", oracle.prompt(70, 0), kv_dtype=kv_dtype))
-
-
-def quantized(weight, block):
-    """FP8 numbers, their scales, and what they stand for. The last blocks may be cut short."""
-    height, width = weight.shape[-2:]
-    padded = functional.pad(weight, (0, -width % block, 0, -height % block))
-    peaks = padded.unflatten(-1, (-1, block)).unflatten(-3, (-1, block)).abs().amax((-1, -3))
-    # Uneven headroom, so that a neighbour's scale is far off.
-    scales = peaks / 448 * (1 + 9 * torch.rand(peaks.shape))
-    spread = scales.repeat_interleave(block, -1).repeat_interleave(block, -2)[..., :height, :width]
-    numbers = (weight / spread).to(FP8)
-    return numbers, scales, numbers.float() * spread
-
-
-def save_in_fp8(source, folder, block):
-    """Writes an FP8 checkpoint, and beside it one with the same values in float32."""
-    torch.manual_seed(0)
-    exact = load_file(source / "model.safetensors")
-    stored = dict(exact)
-    for name, weight in exact.items():
-        if weight.dim() == 2 and not any(part in name for part in UNQUANTIZED):
-            stored[name], stored[f"{name}_scale_inv"], exact[name] = quantized(weight, block)
-    config = json.loads((source / "config.json").read_text())
-    scheme = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [block] * 2,
-    }
-    for name, tensors, extra in (
-        ("fp8", stored, {"quantization_config": scheme}),
-        ("exact", exact, {}),
-    ):
-        (folder / name).mkdir()
-        save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
-        (folder / name / "config.json").write_text(json.dumps(config | extra))
-    return folder / "fp8", folder / "exact"
 
 
 def load(folder):

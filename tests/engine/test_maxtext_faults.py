@@ -13,6 +13,7 @@ import torch
 from orchestrator.backends import builtin_memory
 from orchestrator.engine import kernels
 from orchestrator.engine.checkpoint import Checkpoint
+from orchestrator.engine.collectives.group import SoloGroup
 from orchestrator.engine.config import Rendezvous
 from orchestrator.engine.rank import Rank
 from orchestrator.engine.step import Chunk, GroupStep, Step
@@ -38,14 +39,11 @@ def oracle(tiny):
     )
 
 
-class MuteGroup:
+class MuteGroup(SoloGroup):
     """Lets one process build and run any rank alone. Peers contribute zeros."""
 
     def __init__(self, ranks, rank):
-        self.ranks, self.size, self.index = ranks, len(ranks), list(ranks).index(rank)
-
-    def all_reduce(self, x):
-        return x
+        super().__init__(ranks, list(ranks).index(rank))
 
     def all_gather(self, x, dim, sizes, out):
         return out.zero_()

@@ -84,6 +84,12 @@ def test_a_configuration_that_cannot_run_is_refused(folder, layout, settings, me
         Rank(configure(folder, layout, **settings), ALONE, 0)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="This machine has a GPU.")
+def test_a_plan_for_gpus_is_refused_without_one(folder):
+    with pytest.raises(BadInputError, match="CUDA build of torch"):
+        Rank(configure(folder, device_kind="gpu"), ALONE, 0)
+
+
 def test_speculation_needs_the_mtp_weights(tiny):
     config = configure(tiny("deepseek_v3").checkpoint, speculative_tokens=2)
     config = replace(config, model=replace(config.model, mtp_layers=config.model.layers[-1:]))

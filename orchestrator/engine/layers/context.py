@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from orchestrator.backends.builtin_workspace import arena_bytes
 from orchestrator.engine.batch import Batch
 from orchestrator.engine.caches import Caches
 from orchestrator.engine.collectives import Group, Mesh
+from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.workspace import Workspace
+from orchestrator.spec.devices import DeviceKind
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
 
@@ -25,6 +29,8 @@ class RankContext:
 
     shard: Shard
     settings: Settings
+    device_kind: DeviceKind
+    device: torch.device
     caches: Caches
     workspace: Workspace
     tp: Group
@@ -34,13 +40,16 @@ class RankContext:
 
     @classmethod
     def join(
-        cls, mesh: Mesh, shard: Shard, settings: Settings, caches: Caches, workspace: Workspace
+        cls, mesh: Mesh, config: EngineConfig, shard: Shard, device: torch.device
     ) -> "RankContext":
+        arena = arena_bytes(config.model, config.layout, config.settings, config.device_kind)
         return cls(
             shard,
-            settings,
-            caches,
-            workspace,
+            config.settings,
+            config.device_kind,
+            device,
+            Caches(config, shard, device),
+            Workspace(arena, device),
             tp=mesh.group(shard.attention_group),
             dcp=mesh.group(shard.dcp_group),
             dp=mesh.group(shard.expert_group[shard.tp_rank :: shard.layout.tp]),

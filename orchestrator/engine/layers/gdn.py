@@ -59,7 +59,7 @@ class DeltaNet:
         self._taps = torch.cat(taps)[:, 0].T.contiguous()
         own_keys = [h * shape.key_heads // shape.value_heads - key_heads.start for h in heads]
         self._rule = kernels.DeltaRule(
-            key_heads=torch.tensor(own_keys, dtype=torch.int32),
+            key_heads=torch.tensor(own_keys, dtype=torch.int32, device=context.device),
             decay_rate=weights.floats("A_log", shape.value_heads, rows=heads).exp(),
             step_bias=weights.floats("dt_bias", shape.value_heads, rows=heads),
             norm=weights.floats("norm.weight", shape.value_dim),

@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orchestrator.backends.builtin_workspace import (
-    INDEX_TILE_ROWS,
-    INDEX_TILE_TOKENS,
-    selection_width,
-)
-from orchestrator.engine import kernels
+from orchestrator.backends.builtin_workspace import INDEX_TILES, selection_width
+from orchestrator.engine import kernels, native
 from orchestrator.engine.batch import Batch
 from orchestrator.engine.checkpoint import Matrix, Weights
 from orchestrator.engine.collectives import Group
@@ -43,9 +39,9 @@ class Candidates(NamedTuple):
     positions: Tensor
 
     @classmethod
-    def empty(cls, rows: int, count: int) -> "Candidates":
-        positions = torch.full((rows, count), -1, dtype=torch.int32)
-        return cls(torch.full((rows, count), -torch.inf), positions)
+    def empty(cls, rows: int, count: int, device: torch.device) -> "Candidates":
+        positions = torch.full((rows, count), -1, dtype=torch.int32, device=device)
+        return cls(torch.full((rows, count), -torch.inf, device=device), positions)
 
     @classmethod
     def concatenated(cls, parts: list["Candidates"], dim: int) -> "Candidates":
@@ -91,6 +87,7 @@ class Indexer:
         self._head_weights = kernels.Linear(weights.floats("weights_proj.weight", heads, hidden))
         self._cache = cache
         self._selection = selection
+        self._tile = INDEX_TILES[context.device_kind]
         self._context = context
 
     def select(self, x: Tensor, query_input: Tensor, batch: Batch) -> None:
@@ -105,43 +102,67 @@ class Indexer:
         self._cache.store(batch.slots, keys)
         # The model also scales scores by constants, which cannot change their order.
         weights = workspace.project(self._head_weights, x)
-        for first in range(0, batch.num_rows, INDEX_TILE_ROWS):
-            tile = range(first, min(first + INDEX_TILE_ROWS, batch.num_rows))
-            self._select_tile(query, weights, tile, batch)
+        for first in range(0, batch.num_rows, self._tile.rows):
+            rows = range(first, min(first + self._tile.rows, batch.num_rows))
+            self._select_tile(query, weights, rows, batch)
 
     def _select_tile(self, query: Tensor, weights: Tensor, tile: range, batch: Batch) -> None:
-        parts = []
+        runs = self._runs(tile, batch)
+        slots = self._selection.slots[tile.start : tile.stop]
+        count = min(slots.shape[1], max(context_len for _, context_len in runs))
+        padded = count + -count % _CANDIDATE_MULTIPLE
+        own = [self._own_best(query, weights, *run, padded, batch) for run in runs]
+        best = Candidates.concatenated(own, 0).gathered(self._context.dcp).best(count)
+        slots[:, :count] = batch.slots_of(batch.seats[tile.start : tile.stop, None], best.positions)
+        slots[:, count:].fill_(-1)
+
+    def _runs(self, tile: range, batch: Batch) -> list[tuple[slice, int]]:
+        """Rows to score together, with their context: one sequence's, or on a GPU all."""
+        if self._context.device_kind == "gpu":
+            return [(slice(tile.start, tile.stop), batch.context_len)]
+        runs = []
         for chunk, rows in batch.row_ranges():
             start, stop = max(rows.start, tile.start), min(rows.stop, tile.stop)
             if start < stop:
-                parts.append((chunk.seat, slice(start, stop), chunk.start + stop - rows.start))
-        slots = self._selection.slots[tile.start : tile.stop]
-        count = min(slots.shape[1], max(context_len for *_, context_len in parts))
-        padded = count + -count % _CANDIDATE_MULTIPLE
-        own = [self._own_best(query, weights, *part, padded, batch) for part in parts]
-        best = Candidates.concatenated(own, 0).gathered(self._context.dcp).best(count)
-        slots[:, :count] = batch.slots_of(batch.seats[tile.start : tile.stop, None], best.positions)
-        slots[:, count:] = -1
+                runs.append((slice(start, stop), chunk.start + stop - rows.start))
+        return runs
 
     def _own_best(
         self,
         query: Tensor,
         weights: Tensor,
-        seat: int,
         rows: slice,
         context_len: int,
         count: int,
         batch: Batch,
     ) -> Candidates:
-        """The best `count` of this rank's tokens, for some rows of one sequence."""
-        best = Candidates.empty(rows.stop - rows.start, count)
-        owned = self._context.shard.kv_tokens(context_len)
-        for first in range(0, len(owned), INDEX_TILE_TOKENS):
-            tile = owned[first : first + INDEX_TILE_TOKENS]
-            positions = torch.arange(tile.start, tile.stop, tile.step, dtype=torch.int32)
-            keys, _ = self._cache.read(batch.slots_of(seat, positions))
-            scores = (weights[rows, None] @ (query[rows] @ keys[:, 0].T).relu_())[:, 0]
+        """The best `count` of this rank's tokens."""
+        device, owned = self._context.device, self._context.shard.kv_tokens(context_len)
+        best = Candidates.empty(rows.stop - rows.start, count, device)
+        for first in range(0, len(owned), self._tile.tokens):
+            tile = owned[first : first + self._tile.tokens]
+            positions = torch.arange(tile.start, tile.stop, tile.step, device=device).int()
+            scores = self._scores(query[rows], weights[rows], rows, first, positions, batch)
             ahead = positions > batch.positions[rows, None]
             new = Candidates(scores.masked_fill_(ahead, -torch.inf), positions.where(~ahead, -1))
             best = Candidates.concatenated([best, new], 1).best(count)
         return best
+
+    def _scores(
+        self,
+        query: Tensor,
+        weights: Tensor,
+        rows: slice,
+        first: int,
+        positions: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Of this rank's tokens from its `first` on, which are at `positions`."""
+        cache, seats = self._cache, batch.seats[rows]
+        if gpu := native.gpu_kernels_for(query):
+            paging = cache.page_size, batch.page_table, seats, batch.lengths[rows]
+            tokens = range(first, first + len(positions))
+            scores: Tensor = gpu.index_scores(query, weights, cache.tensors[0], *paging, tokens)
+            return scores
+        keys, _ = cache.read(batch.slots_of(seats[:1], positions))
+        return (weights[:, None] @ (query @ keys[:, 0].T).relu_())[:, 0]

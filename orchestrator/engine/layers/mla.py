@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from orchestrator.backends.builtin_memory import expands_latents
 from orchestrator.backends.builtin_workspace import PREFILL_TILE_ROWS, PREFILL_TILE_TOKENS
 from orchestrator.engine import kernels
 from orchestrator.engine.batch import Batch
@@ -33,8 +34,8 @@ class MultiHeadLatentAttention:
     """There are two ways to the same result, and each chunk takes the one with less arithmetic.
 
     *Absorbed*, for decode and for sparse layers: the queries move into the latent's space, and
-    attend to the cache where it lies. *Expanded*, for long chunks of prefill: each rank gathers the
-    context's latents a tile at a time, and makes its own heads' keys and values from them.
+    attend to the cache where it lies. *Expanded*, for long chunks of prefill on a CPU: each rank
+    gathers the context's latents a tile at a time, and makes its own heads' keys and values.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class MultiHeadLatentAttention:
         self._shape, self._variant, self._context = shape, variant, context
         heads = context.shard.query_heads(shape.query_heads, 1)
         self._num_heads = len(heads)
+        self._may_expand = expands_latents(shape, context.device_kind)
         self._load_queries(weights, hidden, heads)
         self._load_latents(weights, hidden, heads)
         columns = spanning(heads, shape.value_dim)
@@ -103,7 +105,7 @@ class MultiHeadLatentAttention:
         shape = self._shape
         expanded_dims = shape.nope_dim + shape.value_dim
         saved = num_rows * (2 * shape.kv_lora_rank - expanded_dims)
-        return shape.top_k is None and saved > shape.kv_lora_rank * expanded_dims
+        return self._may_expand and saved > shape.kv_lora_rank * expanded_dims
 
     def _attend_absorbed(self, query: Tensor, batch: Batch, out: Tensor) -> None:
         shape, rows = self._shape, query.shape[0]
@@ -173,5 +175,5 @@ class MultiHeadLatentAttention:
         keys, values = by_head[:, : shape.nope_dim], by_head[:, shape.nope_dim :]
         self._absorb_keys = Linear(keys.transpose(1, 2).contiguous())
         self._expand_values = Linear(values.contiguous())
-        if shape.top_k is None:
+        if self._may_expand:
             self._expand_keys = Linear(keys.contiguous().flatten(0, 1))

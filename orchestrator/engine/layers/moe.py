@@ -1,6 +1,7 @@
 """Mixture of experts, over all the ranks of a replica."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,13 @@ from orchestrator.engine.checkpoint import Matrix, Weights
 from orchestrator.engine.kernels import Linear
 from orchestrator.engine.layers.context import RankContext
 from orchestrator.engine.layers.mlp import MlpSlice
+from orchestrator.engine.workspace import Workspace
 from orchestrator.spec.model import Experts
 
 Routing = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From `[rows, experts]` logits to the weights and the ids of each row's active experts."""
+RoutedExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
+"""Given rows, and those weights and ids, writes this rank's share of their weighted sums."""
 
 
 class MoeVariant(NamedTuple):
@@ -50,10 +54,8 @@ class Moe:
         self._routing = variant.routing
         self._router = Linear(weights.floats(f"{variant.router}.weight", shape.count, hidden))
         part = shard.expert_width(shape.width)
-        self._experts = {
-            expert: _load_expert(weights, variant.stacks, shape, hidden, expert, part)
-            for expert in shard.experts(shape.count)
-        }
+        load = partial(_load_expert, weights, variant.stacks, shape, hidden, part)
+        self._routed = _routed(shard.experts(shape.count), load, context)
         self._shared = self._shared_gate = None
         if width := shape.shared_width:
             self._shared = MlpSlice.load(weights / variant.shared, hidden, width, shard.mlp(width))
@@ -70,8 +72,8 @@ class Moe:
                 workspace.take(sum(sizes), logits.shape[1]),
             )
             all_rows, logits = context.dp.all_gather_pair(x, logits, 0, sizes, sizes, room)
-        out = workspace.take(*all_rows.shape).zero_()
-        self._add_routed(all_rows, *self._routing(logits), out)
+        out = workspace.take(*all_rows.shape)
+        self._routed(all_rows, *self._routing(logits), out)
         own = out.narrow(0, sum(sizes[: context.dp.index]), batch.num_rows)
         if self._shared:
             shared = self._shared(x, workspace)
@@ -81,13 +83,22 @@ class Moe:
         context.experts.all_reduce(out)
         return own
 
-    def _add_routed(self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
-        """Each expert's weights are read once, for all the rows that chose it."""
-        workspace = self._context.workspace
+
+class SeparateExperts:
+    """Each expert's weights are read once, for all the rows that chose it."""
+
+    def __init__(self, ids: range, load: Callable[[int], MlpSlice], workspace: Workspace) -> None:
+        self._experts = {expert: load(expert) for expert in ids}
+        self._end = ids.stop
+        self._workspace = workspace
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
+        workspace = self._workspace
         experts, order = ids.flatten().sort(stable=True)
         rows_in_order, weights_in_order = order // ids.shape[1], weights.flatten()[order, None]
-        ends = experts.bincount(minlength=self._router.out_features).cumsum(0).tolist()
+        ends = experts.bincount(minlength=self._end).cumsum(0).tolist()
         starts, mark = [0, *ends], workspace.mark()
+        out.zero_()
         for expert, mlp in self._experts.items():
             start, end = starts[expert], ends[expert]
             if start < end:
@@ -97,8 +108,16 @@ class Moe:
                 workspace.release(mark)
 
 
+def _routed(ids: range, load: Callable[[int], MlpSlice], context: RankContext) -> RoutedExperts:
+    if context.device_kind == "cpu":
+        return SeparateExperts(ids, load, context.workspace)
+    from orchestrator.engine.cuda.experts import StackedExperts
+
+    return StackedExperts(ids, load, context.workspace)
+
+
 def _load_expert(
-    weights: Weights, stacks: tuple[str, str], shape: Experts, hidden: int, expert: int, part: range
+    weights: Weights, stacks: tuple[str, str], shape: Experts, hidden: int, part: range, expert: int
 ) -> MlpSlice:
     gate_up, down = stacks
     width = shape.width

@@ -39,7 +39,7 @@ class Family:
         self.context = context
         self.hidden = model.hidden_size
         self.eps = options.number("rms_norm_eps", self.default_eps)
-        self.rotary = Rotary(options, self._rotary_dim())
+        self.rotary = Rotary(options, self._rotary_dim(), context.device)
 
     def load(self, root: Weights) -> Decoder:
         body, model = self.body(root), self.model
