@@ -41,15 +41,15 @@ GPU = Constants(
     # Assumed
     crowding=0.0,
     network_s=2e-05,
-    pipeline_efficiency=0.85,
+    pipeline_efficiency=0.8,
     request_s=0.005,
     mixes_prefill=True,
     requests_per_client=10.0,
     equal_lengths=False,
     draft_acceptance=0.7,
     # From `python -m benchmarks.latency.score`
-    tpot_spread=1.25,
-    ttft_spread=1.5,
+    tpot_spread=1.2,
+    ttft_spread=1.6,
 )
 
 SGLANG = replace(
