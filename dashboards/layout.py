@@ -84,7 +84,7 @@ def _kv_cache() -> list[Panel]:
             "Tokens over all replicas: as the engines allocated, and as the plan expected.",
             units.Short,
             {_LAYOUT: _BY_LAYOUT.total("kv_cache_tokens")},
-            {f"{_LAYOUT} planned": _BY_LAYOUT.total("kv_cache_planned_tokens")},
+            {"planned": NOW.total("kv_cache_planned_tokens")},
         ),
         graph(
             "Preemptions",
@@ -101,7 +101,7 @@ def _beside_prediction(name: str, histogram: str) -> Panel:
         "The prediction is for the planned workload, so other traffic will differ from it.",
         units.Seconds,
         {_LAYOUT: _BY_LAYOUT.mean(histogram)},
-        {f"{_LAYOUT} predicted": _BY_LAYOUT.highest(f"predicted_{histogram}")},
+        {"predicted": NOW.highest(f"predicted_{histogram}")},
     )
 
 

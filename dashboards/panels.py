@@ -20,10 +20,7 @@ IN_RANGE = replace(NOW, window="$__range")
 
 _TAG = "dcp-orchestrator"
 _SOURCE = styles.DataSourceRef(type_val="prometheus", uid="${datasource}")
-_DASHED = [
-    models.DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]}),
-    models.DynamicConfigValue("custom.fillOpacity", 0),
-]
+_DASHED = models.DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [10, 10]})
 
 
 def graph(
@@ -32,12 +29,13 @@ def graph(
     """`expected` are targets, predictions and capacities, which are drawn dashed."""
     legend = common.VizLegendOptions().show_legend(True).display_mode(styles.LegendDisplayMode.LIST)
     panel = timeseries.Panel().title(title).description(description).unit(unit).min(0)
-    panel.datasource(_SOURCE).height(8).span(12).fill_opacity(5).legend(legend)
+    panel.datasource(_SOURCE).height(8).span(12).legend(legend)
     panel.tooltip(common.VizTooltipOptions().mode(styles.TooltipDisplayMode.MULTI))
-    for index, query in enumerate(_queries({**measured, **(expected or {})})):
+    for query in _queries({**measured, **(expected or {})}):
         panel.with_target(query.range())
-        if index >= len(measured):
-            panel.override_by_query(ascii_uppercase[index], _DASHED)
+    if expected:
+        named = models.MatcherConfig(id_val="byNames", options={"names": list(expected)})
+        panel.with_override(named, [_DASHED])
     return panel
 
 

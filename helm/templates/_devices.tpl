@@ -10,7 +10,9 @@
 {{- if eq (len $numbers) 2 }}{{ $_ := set $pool "hosts" (first $numbers | int) }}{{ end -}}
 {{- $table := .Files.Get "files/devices.yaml" | fromYaml -}}
 {{- $context := dict "Values" .Values "table" $table "pool" $pool -}}
-{{- if eq (lower $pool.name) "cpu" -}}
+{{- if has (lower $text) (list "kubernetes" "ray") -}}
+  {{- fail "devices must name what to ask for. To take what is free, use `orchestrator plan --devices kubernetes --helm-values FILE`." -}}
+{{- else if eq (lower $pool.name) "cpu" -}}
   {{- $_ := set $pool "name" "cpu" -}}
   {{- $_ := merge $pool (dict "kind" "cpu" "resource" "cpu" "hosts" 1) -}}
   {{- $_ := merge $pool (dict "perHost" $pool.count "units" $pool.count) -}}
@@ -51,12 +53,14 @@
 {{- $pool := .pool -}}
 {{- $name := regexReplaceAll "-[0-9]+$" (lower $pool.name) "" -}}
 {{- $listing := get .table.tpus $name -}}
+{{- $unusual := printf "devices: %s is not made of usual %s slices. Use a size that is a power of two, or set workers.tpuTopology." .Values.devices $name -}}
 {{- $perChip := int $listing.devicesPerChip -}}
 {{- $total := mul ($pool.hosts | default 1) $pool.count -}}
 {{- $size := .Values.deviceFigures.domainSize | default $total | int -}}
 {{- $perHost := and $pool.hosts $pool.count -}}
 {{- with regexFind "-[0-9]+$" $pool.name | trimPrefix "-" -}}
   {{- $named := div (mul (int .) $perChip) $listing.namedPerChip -}}
+  {{- if or (not $named) (mod (int .) $listing.namedPerChip) }}{{ fail $unusual }}{{ end -}}
   {{- if and $.Values.deviceFigures.domainSize (ne (int $named) $size) -}}
     {{- fail (printf "deviceFigures.domainSize contradicts the slice %s. Leave it out." $pool.name) -}}
   {{- end -}}
@@ -69,7 +73,7 @@
 {{- $chips := div $size $perChip -}}
 {{- $topology := .Values.workers.tpuTopology | default (get $listing.topologies (toString $chips)) -}}
 {{- if or (not $topology) (not $chips) (mod $perHost $perChip) (mod $size $perHost) (mod $total $size) -}}
-  {{- fail (printf "devices: %s is not made of usual %s slices. Use a size that is a power of two, or set workers.tpuTopology." .Values.devices $name) -}}
+  {{- fail $unusual -}}
 {{- end -}}
 {{- $inTopology := 1 -}}
 {{- range splitList "x" $topology }}{{ $inTopology = mul $inTopology (int .) }}{{ end -}}

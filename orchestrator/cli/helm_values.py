@@ -25,6 +25,17 @@ _FIGURES = {
 }
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text but words. Helm would read more as numbers and booleans than PyYAML does."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_word = len(data) > 1 and data[0].isalpha() and data.isalnum()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
 def values_text(plan: Plan) -> str:
     engine, best = plan.engine, plan.best
     if engine.name not in _SERVED_ENGINES:
@@ -52,7 +63,7 @@ def values_text(plan: Plan) -> str:
     header = "# Values for the dcp-orchestrator chart, from `orchestrator plan`.\n"
     if plan.model.folder:
         header += "# The model is a folder. Mount it in the pods, or put its hub name here.\n"
-    return header + yaml.safe_dump(_given(values), sort_keys=False)
+    return header + yaml.dump(_given(values), Dumper=_Dumper, sort_keys=False)
 
 
 def _used(pool: DevicePool, layout: Layout) -> DevicePool:

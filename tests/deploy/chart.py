@@ -21,7 +21,7 @@ class Release:
     def __init__(self, values=None, files=(), name="llm", namespace="default"):
         sources = [f"--values={source}" for source in (*files, "-")]
         command = ("install", name, CHART, f"--namespace={namespace}", "--dry-run=client")
-        text = json.dumps(values or {})
+        text = json.dumps(values or {}, ensure_ascii=False).replace("\x85", "\\u0085")
         done = attempt(program("helm"), *command, *sources, "--output=json", input=text)
         if done.returncode:
             raise RefusedError(done.stderr)
@@ -61,14 +61,23 @@ class Release:
         (entry,) = self.serve_config["applications"][0]["args"]["models"]
         return entry
 
-    def plan(self):
-        """What the service would plan at its start."""
+    @property
+    def curl(self):
+        """The commands of the notes that send a request."""
+        return self.notes.partition("another shell:")[2].partition("\n\nIf it")[0]
+
+    @property
+    def entry(self):
         from ray.serve.schema import ServeDeploySchema
 
         from orchestrator.serving.config import read_service
 
         (application,) = ServeDeploySchema.model_validate(self.serve_config).applications
-        return read_service(application.args, "the chart's args").models[0].make_plan(None)
+        return read_service(application.args, "the chart's args").models[0]
+
+    def plan(self):
+        """What the service would plan at its start."""
+        return self.entry.make_plan(None)
 
 
 def service_account_token(plane, name, inventory):

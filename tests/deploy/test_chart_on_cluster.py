@@ -1,0 +1,211 @@
+"""The chart on a real API server, scheduler and controllers, with the real CRDs."""
+
+import pytest
+import yaml
+
+from tests.deploy import kuberay
+from tests.deploy.chart import CHART, EXAMPLES, LEAST, Release
+from tests.deploy.control_plane import ControlPlane
+from tests.deploy.nodes import (
+    GKE,
+    GPU,
+    gb200_node,
+    gpu_node,
+    h100_node,
+    mixed_mig_node,
+    node,
+    taint,
+    tpu_slice,
+)
+from tests.serving.server import eventually
+
+pytestmark = pytest.mark.deploy
+
+KINDS = "rayservices,serviceaccounts,networkpolicies,poddisruptionbudgets,ingresses,configmaps,"
+KINDS += "servicemonitors,prometheusrules,clusterroles,clusterrolebindings"
+EVERYTHING = {
+    "rbac": {"inventory": True},
+    "ingress": {"enabled": True, "host": "llm.example.com", "className": "edge"},
+    "monitoring": {name: {"enabled": True} for name in ("serviceMonitor", "alerts", "dashboards")},
+    "image": {"repository": "registry.example.com:5000/llm", "pullSecrets": ["registry"]},
+    "service": {"type": "LoadBalancer", "port": 80, "annotations": {"a": "b"}},
+    "workers": {"runtimeClassName": "fast", "resources": {"limits": {"memory": "1Ti"}}},
+    "pods": {
+        "labels": {"team": "a"},
+        "priorityClassName": "high",
+        "volumes": [{"name": "extra", "emptyDir": {}}],
+        "volumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+    },
+}
+# Each kind of node is beside others that differ from it in one way.
+NODES = [
+    node("cpu"),
+    gpu_node("h200"),
+    gpu_node("sliced-h200", "NVIDIA-H200-SHARED", count=32, cores=999),
+    *(h100_node(f"h100-{n}") for n in range(2)),
+    mixed_mig_node("mig"),
+    node("l4", {f"{GKE}accelerator": "nvidia-l4"}, {GPU: 2}, [taint(GPU)]),
+    *(gb200_node(f"rack{n % 2}-{n}", f"rack.{n % 2}") for n in range(6)),
+    *tpu_slice("tpu7x", "tpu7x", "2x2x1", hosts=1),
+    *tpu_slice("larger-tpu7x", "tpu7x", "2x2x2", hosts=2),
+    *tpu_slice("v6e", "tpu-v6e-slice", "4x4", hosts=4),
+    *tpu_slice("v5e", "tpu-v5-lite-podslice", "4x4", hosts=4),
+]
+WORKERS = {
+    "smollm2-cpu": ["cpu"],
+    "glm-5.2-h200": ["h200"],
+    "qwen3.5-tpu7x": ["tpu7x-0"],
+    "deepseek-multi-host-h100": ["h100-0", "h100-1"],
+    "llama-multi-host-v6e": ["v6e-0", "v6e-1", "v6e-2", "v6e-3"],
+}
+
+
+@pytest.fixture(scope="module")
+def plane(reference_data):
+    schemas = reference_data / "schemas"
+    crds = [schemas / "kuberay" / "ray.io_rayservices.yaml", schemas / "prometheus-operator"]
+    with ControlPlane.start() as plane:
+        plane.kubectl("apply", "--server-side", *(f"--filename={crd}" for crd in crds))
+        plane.kubectl("wait", "crd", "--all", "--for=condition=Established", "--timeout=120s")
+        plane.create(NODES)
+        yield plane
+
+
+@pytest.fixture
+def namespace(plane):
+    """It enforces the restricted Pod Security Standard, and has the examples' volume claim."""
+    name = f"test-{len(plane.get('/api/v1/namespaces')['items'])}"
+    restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+    access = {"accessModes": ["ReadWriteMany"]}
+    storage = {"storage": "1Ti"}
+    volume = {**access, "capacity": storage, "hostPath": {"path": "/models"}}
+    claim = {**access, "resources": {"requests": storage}, "volumeName": name}
+    for kind, metadata, spec in (
+        ("Namespace", {"name": name, "labels": restricted}, {}),
+        ("PersistentVolume", {"name": name}, volume),
+        ("PersistentVolumeClaim", {"name": "models", "namespace": name}, claim),
+    ):
+        plane.create([{"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec}])
+    yield name
+    plane.http.delete(f"/api/v1/namespaces/{name}/pods?gracePeriodSeconds=0").raise_for_status()
+
+
+def install(plane, namespace, values=None, files=()):
+    """Helm validates less strictly than the API server can, so that is asked first."""
+    documents = Release(values, files, namespace=namespace).documents
+    strictly = ("--dry-run=server", "--validate=strict", "--server-side", "--force-conflicts")
+    plane.kubectl("apply", *strictly, "--filename=-", documents=documents)
+    sources = [f"--values={source}" for source in (*files, "-")]
+    plane.helm("upgrade", "--install", "llm", CHART, f"-n={namespace}", *sources, values=values)
+    (ray_service,) = plane.get(f"/apis/ray.io/v1/namespaces/{namespace}/rayservices")["items"]
+    return ray_service
+
+
+def uninstall(plane, namespace):
+    listing = ("get", KINDS, f"-n={namespace}", "-l=app.kubernetes.io/instance=llm", "-o=name")
+    assert "rayservice" in plane.kubectl(*listing)
+    plane.helm("uninstall", "llm", f"-n={namespace}")
+    assert plane.kubectl(*listing) == ""
+
+
+def schedule(plane, ray_service):
+    """Returns the head's node, and the workers'."""
+    pods = list(kuberay.pods(ray_service))
+    plane.create(pods)
+
+    def read():
+        return plane.get(f"/api/v1/namespaces/{pods[0]['metadata']['namespace']}/pods")["items"]
+
+    def nodes():
+        bound = {pod["metadata"]["name"]: pod["spec"].get("nodeName") for pod in read()}
+        return all(bound.values()) and [bound[pod["metadata"]["name"]] for pod in pods]
+
+    head, *workers = eventually(nodes, 120, lambda: [pod["status"] for pod in read()])
+    return head, sorted(workers)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_installs_is_scheduled_upgrades_and_uninstalls(plane, namespace, example):
+    files = [EXAMPLES[example]]
+    first = install(plane, namespace, files=files)
+    assert schedule(plane, first) == ("cpu", WORKERS[example])
+
+    second = install(
+        plane, namespace, {"image": {"tag": "next"}, "serving": {"maxQueue": 9}}, files
+    )
+    assert '"max_queue": 9' in second["spec"]["serveConfigV2"]
+    assert {pod["spec"]["containers"][0]["image"][-5:] for pod in kuberay.pods(second)} == {":next"}
+    is_replaced = second["metadata"]["uid"] != first["metadata"]["uid"]
+    assert is_replaced == ("upgradeStrategy: Recreate" in files[0].read_text())
+    uninstall(plane, namespace)
+
+
+def test_every_optional_resource_is_valid(plane, namespace):
+    install(plane, namespace, LEAST | EVERYTHING)
+    uninstall(plane, namespace)
+
+
+def test_an_awkward_model_name_is_stored_as_one_string(plane, namespace):
+    name = 'a "b"\n---\nkind: Secret\n'
+    stored = install(plane, namespace, LEAST | {"model": name})["spec"]["serveConfigV2"]
+    assert yaml.safe_load(stored)["applications"][0]["args"]["models"][0]["model"] == name
+
+
+def test_a_gpu_is_found_by_gkes_label(plane, namespace):
+    assert schedule(plane, install(plane, namespace, LEAST | {"devices": "2xL4"}))[1] == ["l4"]
+
+
+def test_mig_slices_are_found_under_their_own_resource(plane, namespace):
+    values = {
+        "devices": "2xNVIDIA-H100-80GB-HBM3-MIG-3g.40gb",
+        "deviceFigures": {"memoryMiB": 39790, "memoryGbS": 1644, "bf16Tflops": 424, "linkGbS": 1},
+        "workers": {"deviceResource": "nvidia.com/mig-3g.40gb"},
+    }
+    assert schedule(plane, install(plane, namespace, LEAST | values))[1] == ["mig"]
+
+
+def test_hosts_that_need_nvlink_land_in_one_domain(plane, namespace):
+    _, workers = schedule(plane, install(plane, namespace, LEAST | {"devices": "12xGB200"}))
+    assert len(workers) == 3
+    assert len({name.partition("-")[0] for name in workers}) == 1
+
+
+@pytest.fixture
+def running(plane, namespace):
+    """A head and two workers, reported ready."""
+    values = {"devices": "2x8xH100", "disruptionBudget": {"maxUnavailableWorkers": 1}}
+    ray_service = install(plane, namespace, LEAST | values)
+    schedule(plane, ray_service)
+    for index, pod in enumerate(kuberay.pods(ray_service), start=1):
+        ready = [{"type": "Ready", "status": "True"}]
+        plane.report(pod, {"phase": "Running", "podIP": f"198.51.100.{index}", "conditions": ready})
+    return ray_service
+
+
+def test_the_service_and_so_the_monitor_have_one_target(plane, namespace, running):
+    plane.create([kuberay.service(running)])
+
+    def ports():
+        slices = plane.get(f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices")
+        found = {
+            endpoint["targetRef"]["name"]: [port["port"] for port in one["ports"] or ()]
+            for one in slices["items"]
+            for endpoint in one["endpoints"] or ()
+        }
+        return len(found) == 3 and found
+
+    assert eventually(ports, 120) == {"llm-head-0": [8000], "llm-gpu-0": [], "llm-gpu-1": []}
+
+
+def test_evictions_take_one_worker_and_never_the_head(plane, namespace, running):
+    def is_counted():
+        budgets = plane.get(f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")
+        return sum(budget["status"]["currentHealthy"] for budget in budgets["items"]) == 3
+
+    def evict(pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{namespace}/pods/{pod}/eviction"
+        return plane.http.post(path, json=eviction).status_code
+
+    eventually(is_counted, 120)
+    assert [evict(pod) for pod in ("llm-head-0", "llm-gpu-0", "llm-gpu-1")] == [429, 201, 429]
