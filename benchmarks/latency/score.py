@@ -138,7 +138,7 @@ def _wrong_picks(sources: dict[str, list[Contest]]) -> str:
                 f"{c.margin:.2f}",
                 f"{c.predicted_margin:.2f}",
             ]
-            for c in sorted(wrong, key=lambda c: (not c.about_dcp, -c.margin))[: 2 * WORST_SHOWN]
+            for c in sorted(wrong, key=lambda c: (not c.about_dcp, -c.margin))[:WORST_SHOWN]
         ),
     )
 
