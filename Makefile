@@ -9,7 +9,7 @@ NATIVE_SOURCES := setup.py $(shell find csrc -type f)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-vllm test-gpu test-deploy lint dashboards vllm
+.PHONY: serve test test-slow test-vllm test-gpu test-deploy bench-gpu lint dashboards vllm
 
 serve: .venv/.serve
 	$(BIN)/orchestrator serve $(MODEL) $(ARGS)
@@ -18,7 +18,7 @@ test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m 'slow and not gpu' $(ARGS)
 
 test-vllm: .venv/.dev vllm
 	ORCHESTRATOR_TEST_VLLM=$(VLLM) $(BIN)/pytest -m vllm $(ARGS)
@@ -30,6 +30,9 @@ test-gpu: .venv/.dev
 test-deploy: .venv/.dev
 	scripts/install-deploy-tools $(CACHE)/deploy
 	ORCHESTRATOR_TEST_DEPLOY_TOOLS=$(CACHE)/deploy $(BIN)/pytest -m deploy $(ARGS)
+
+bench-gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu_attention $(ARGS)
 
 dashboards: .venv/.dev
 	$(BIN)/python -m dashboards

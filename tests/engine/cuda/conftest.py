@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -5,12 +6,8 @@ import torch
 
 from tests import components
 
-collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
-
-
-def pytest_collect_file(file_path):
-    if collect_ignore_glob and file_path.name == "conftest.py":
-        components.missing("Install triton to check the GPU's kernels.")
+# Triton exists only for Linux. In CI its absence fails the imports.
+collect_ignore_glob = [] if find_spec("triton") or os.environ.get("CI") else ["test_*.py"]
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])

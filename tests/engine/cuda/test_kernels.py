@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks import gpu_attention
 from orchestrator.engine import cuda, kernels, native
 from orchestrator.engine.cuda.experts import StackedExperts
 from orchestrator.engine.kernels import BlockScales, DeltaRule, Linear, PagedKV
@@ -215,3 +216,15 @@ def test_index_scores(gpu, dtype):
         return [scores]
 
     assert_agree(gpu, compute, dtype)
+
+
+@pytest.mark.parametrize("case", gpu_attention.CASES[1:3], ids=lambda case: case.name)
+def test_the_benchmark_checks_what_it_times(gpu, case, monkeypatch):
+    def one_second(run):
+        return float(run().isfinite().all())
+
+    result = gpu_attention.measure(case, 1, 48, gpu, one_second)
+    assert result[:3] == (48 * 2 * {256: 512, 576: 576}[case.key_dim], 1, 1)
+    monkeypatch.setattr(cuda, "paged_attention", lambda *arguments: arguments[-1].zero_())
+    with pytest.raises(AssertionError):
+        gpu_attention.measure(case, 1, 48, gpu, one_second)
