@@ -9,7 +9,7 @@ NATIVE_SOURCES := setup.py $(shell find csrc -type f)
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-vllm test-gpu test-deploy bench-gpu lint dashboards vllm
+.PHONY: serve test test-slow test-vllm test-gpu test-deploy bench bench-gpu lint dashboards vllm
 
 serve: .venv/.serve
 	$(BIN)/orchestrator serve $(MODEL) $(ARGS)
@@ -30,6 +30,13 @@ test-gpu: .venv/.dev
 test-deploy: .venv/.dev
 	scripts/install-deploy-tools $(CACHE)/deploy
 	ORCHESTRATOR_TEST_DEPLOY_TOOLS=$(CACHE)/deploy $(BIN)/pytest -m deploy $(ARGS)
+
+# A missed target fails the run, but only after every figure has been printed.
+bench: .venv/.dev
+	PYTHON=$(PYTHON) scripts/build-llama-cpp $(CACHE)/llama.cpp
+	missed=0; for benchmark in 'peers.llama_cpp $(CACHE)/llama.cpp $(ARGS)' peers.dcp peers.maxtext \
+		peers.scaling serving.path_cost latency.calibrated; \
+		do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; exit $$missed
 
 bench-gpu: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_attention $(ARGS)
