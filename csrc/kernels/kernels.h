@@ -15,6 +15,7 @@
 
 namespace dcp {
 
+constexpr float huge_logit = 1e30f;
 constexpr Index kv_scale_block = 128;  // numbers of an FP8 key or value that share a scale
 
 // `panels` is `[groups, panel, in, panel_width]`. In bfloat16, features that are half a panel apart
@@ -46,11 +47,13 @@ struct Kernels {
   const char* name;
   Index panel_width;  // output features that are packed side by side
   void (*linear)(const View& x, const Weight&, const View& out);
-  void (*embed)(const View& ids, const Weight&, Index out_features, const View& out);
+  void (*embed)(const View& ids, Index first_id, const Weight&, Index out_features,
+                const View& out);
   void (*rms_norm)(const View& x, const View& residual, const View& weight, float eps,
                    const View& out);
   void (*silu_and_mul)(const View& gate_up, const View& out);
   void (*rope)(const View& x, const View& cos_sin, bool interleaved, const View& out);
+  void (*sampling_weights)(const View& logits, float temperature, const View& out);
   void (*store)(const View& x, const View& slots, const Cached&);
   void (*attend)(const View& query, const Cached& keys, const Cached& values, const Visible&,
                  float scale, const View& out);

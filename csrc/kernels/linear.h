@@ -161,10 +161,13 @@ void unpack_feature(const Weight& weight, Index feature, float* out) {
     }
 }
 
-inline void embed(const View& ids, const Weight& weight, Index out_features, const View& out) {
+inline void embed(const View& ids, Index first_id, const Weight& weight, Index out_features,
+                  const View& out) {
   for (Index row = 0; row < ids.shape[0]; row++) {
-    const Index id = *ids.at<std::int32_t>(row);
-    const auto kernel = [&](auto format) { unpack_feature<decltype(format)>(weight, id, out.at(row)); };
+    const Index id = *ids.at<std::int32_t>(row) - first_id;
+    const auto kernel = [&](auto format) {
+      unpack_feature<decltype(format)>(weight, id, out.at(row));
+    };
     if (id < 0 || id >= out_features)
       std::fill_n(out.at(row), out.shape[1], 0.0f);
     else

@@ -45,3 +45,21 @@ inline void rope(const View& x, const View& cos_sin, bool interleaved, const Vie
         for (Index i = 0; i < 2 * half; i++) rotated[i] = halves[i % 2 * half + i / 2];
     }
 }
+
+// `max` gives its second argument unless the first is greater, so NaN becomes the lower limit.
+inline Vec bounded(Vec logits) {
+  const Vec lowest = splat(-huge_logit);
+  return -max(-max(logits, lowest), lowest);
+}
+
+inline void sampling_weights(const View& logits, float temperature, const View& out) {
+  const Index count = logits.shape[0], whole = count / lanes * lanes;
+  const float* numbers = logits.at();
+  float* weights = out.at();
+  Vec peaks = splat(-huge_logit);
+  for (Index i = 0; i < whole; i += lanes) peaks = max(load(numbers + i), peaks);
+  for (Index i = whole; i < count; i++) peaks = max(splat(numbers[i]), peaks);
+  const Vec peak = bounded(splat(largest(peaks))), scale = splat(log2_e / temperature);
+  for (Index i = 0; i < count; i += lanes)
+    store(weights + i, exp2((bounded(load(numbers + i, count - i)) - peak) * scale), count - i);
+}

@@ -110,14 +110,22 @@ void linear(View x, HeldWeight packed, Index out_features, View out) {
   active->linear(x, weight, out);
 }
 
-void embed(View ids, HeldWeight packed, Index out_features, View out) {
+void embed(View ids, Index first_id, HeldWeight packed, Index out_features, View out) {
   const Weight& weight = *packed;
   const Index* shape = weight.panels.shape;
   expect_features(weight, out_features);
   require(shape[0] == 1, "An embedding has one group.");
   expect("ids", ids, i32, {any});
   expect("out", out, f32, {ids.shape[0], shape[2]});
-  active->embed(ids, weight, out_features, out);
+  active->embed(ids, first_id, weight, out_features, out);
+}
+
+void take_rows(View x, View rows, View out) {
+  expect("x", x, f32, {any, any});
+  expect("out", out, f32, {any, x.shape[1]});
+  expect_indices("rows", rows, out.shape[0], 0, x.shape[0]);
+  for (Index row = 0; row < out.shape[0]; row++)
+    std::copy_n(x.at(*rows.at<std::int32_t>(row)), x.shape[1], out.at(row));
 }
 
 void rms_norm(View x, View residual, View weight, double eps, View out) {
@@ -133,6 +141,25 @@ void silu_and_mul(View gate_up, View out) {
   expect("out", out, f32, {any, any});
   expect("gate_up", gate_up, f32, {out.shape[0], 2 * out.shape[1]});
   active->silu_and_mul(gate_up, out);
+}
+
+void sampling_weights(View logits, double temperature, View out) {
+  expect("logits", logits, f32, {any});
+  expect("out", out, f32, {logits.shape[0]});
+  active->sampling_weights(logits, temperature, out);
+}
+
+void rotary_table(View positions, View frequencies, double magnitude, View out) {
+  expect("positions", positions, i32, {any});
+  expect("frequencies", frequencies, f32, {any});
+  const Index half = frequencies.shape[0];
+  expect("out", out, f32, {positions.shape[0], 2 * half});
+  for (Index row = 0; row < out.shape[0]; row++)
+    for (Index i = 0; i < half; i++) {
+      const float angle = *positions.at<std::int32_t>(row) * *frequencies.at(i);
+      out.at(row)[i] = std::cos(angle) * float(magnitude);
+      out.at(row)[half + i] = std::sin(angle) * float(magnitude);
+    }
 }
 
 void expect_rotation(const View& cos_sin, const View& x) {
@@ -274,7 +301,8 @@ PyMethodDef kernel_methods[] = {
     KERNEL(embed),            KERNEL(rms_norm),            KERNEL(silu_and_mul),
     KERNEL(rope),             KERNEL(store),               KERNEL(rope_and_store),
     KERNEL(paged_attention),  KERNEL(sparse_attention),    KERNEL(merge_attention),
-    KERNEL(causal_conv),      KERNEL(gated_delta_rule),    {},
+    KERNEL(causal_conv),      KERNEL(gated_delta_rule),    KERNEL(take_rows),
+    KERNEL(rotary_table),     KERNEL(sampling_weights),    {},
 };
 
 }  // namespace dcp

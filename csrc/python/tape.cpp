@@ -16,15 +16,15 @@ void Tape::play() const {
 
 namespace {
 
-// Calls `function`, and returns the tape of the native calls that it made.
+// Calls `function`, and returns its result and the tape of the native calls that it made.
 PyObject* record(PyObject* function) {
   require(!Tape::recording, "A tape is already being recorded.");
   auto tape = std::make_unique<Tape>();
   Tape::recording = tape.get();
   PyObject* result = PyObject_CallNoArgs(function);
   Tape::recording = nullptr;
-  const Object checked(result);
-  return to_capsule(std::move(tape));
+  const Object owned(result), capsule(to_capsule(std::move(tape)));
+  return PyTuple_Pack(2, result, static_cast<PyObject*>(capsule));
 }
 
 void play(const Tape* tape) { tape->play(); }

@@ -1,6 +1,7 @@
 """A step's metadata on one rank, in buffers that never move."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Batch:
         self._pages = _Staged(settings.max_num_seqs, max_pages, device)
         self._columns = _Staged(len(_PADDING_ROW), settings.max_num_batched_tokens, device)
         self._cos_sin = torch.empty(settings.max_num_batched_tokens, rotary.dim, device=device)
+        self._views = lru_cache(maxsize=64)(self._new_views)
         self.page_table = self._pages.tensor
         self.chunks: Sequence[Chunk] = ()
         self.num_rows = 0
@@ -81,11 +83,10 @@ class Batch:
         self.num_rows = self.rows_by_group[own]
 
         self._write_chunks()
-        columns = self._columns.tensor[:, : self.num_rows].unbind()
+        columns, cos_sin = self._views(self.num_rows, self.logits_by_group[own])
         self.tokens, self.positions, self.seats, self.hidden_rows = columns[:4]
-        self.logit_rows = columns[4][: self.logits_by_group[own]]
-        self.slots, self.lengths = columns[5:]
-        self.cos_sin = self._rotary(self.positions, self._cos_sin[: self.num_rows])
+        self.logit_rows, self.slots, self.lengths = columns[4:]
+        self.cos_sin = self._rotary(self.positions, cos_sin)
 
     def slots_of(self, seats: Tensor | int, positions: Tensor) -> Tensor:
         """Where this rank stores those positions, or -1 for others' and for negative ones."""
@@ -101,6 +102,11 @@ class Batch:
             ranges.append((chunk, range(first, first + len(chunk.tokens))))
             first += len(chunk.tokens)
         return ranges
+
+    def _new_views(self, num_rows: int, num_logits: int) -> tuple[list[Tensor], Tensor]:
+        columns = list(self._columns.tensor[:, :num_rows])
+        columns[4] = columns[4][:num_logits]
+        return columns, self._cos_sin[:num_rows]
 
     def _write_chunks(self) -> None:
         columns: list[list[int]] = [[], [], [], [], []]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from orchestrator.engine import kernels
 from orchestrator.engine.options import Options
 
 
@@ -42,8 +43,7 @@ class Rotary:
 
     def __call__(self, positions: Tensor, out: Tensor) -> Tensor:
         """Each position's cosines, then its sines."""
-        angles = positions[:, None] * self._frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1, out=out).mul_(self._magnitude)
+        return kernels.rotary_table(positions, self._frequencies, self._magnitude, out)
 
     def _stretch(self, share: Tensor, options: Options) -> None:
         """Slow down each frequency by its `share` of the factor."""

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from orchestrator.engine import kernels
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.generation import Request, Sampling, Token
 
@@ -42,7 +44,7 @@ class Sampler:
             token = int(adjusted.argmax())
         else:
             random = np.random.default_rng([self._seed, len(context)])
-            token = _draw(_weights(_finite(adjusted), sampling), random)
+            token = _draw(_weights(adjusted, sampling), random)
         self._remember(token)
         if sampling.logprobs is None:
             return Token(token)
@@ -112,10 +114,12 @@ def _finite(logits: Logits) -> Logits:
 
 def _weights(logits: Logits, sampling: Sampling) -> Logits:
     """Probabilities up to a factor, with the likeliest at 1. A filter keeps all tokens that tie."""
-    weights: Logits = np.exp((logits - logits.max()) / min(sampling.temperature, _HUGE))
+    temperature = min(sampling.temperature, _HUGE)
+    weights: Logits = kernels.sampling_weights(torch.from_numpy(logits), temperature).numpy()
     if sampling.min_p:
         weights *= weights >= sampling.min_p
     if 0 < sampling.top_k < len(logits):
+        logits = _finite(logits)
         weights *= logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k]
     if sampling.top_p < 1:
         total = float(weights.sum(dtype=np.float64))

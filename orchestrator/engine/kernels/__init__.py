@@ -18,7 +18,10 @@ from orchestrator.engine.kernels.rowwise import (
     rms_norm,
     rope,
     rope_and_store,
+    rotary_table,
+    sampling_weights,
     silu_and_mul,
+    take_rows,
 )
 from orchestrator.engine.kernels.tape import Tape
 
@@ -35,6 +38,9 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_and_store",
+    "rotary_table",
+    "sampling_weights",
     "silu_and_mul",
     "sparse_attention",
+    "take_rows",
 ]

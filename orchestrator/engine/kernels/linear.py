@@ -86,13 +86,14 @@ class Linear:
             out[..., tile] = reference.linear(x, self._widened(tile))
         return out if self._bias is None else out.add_(self._bias)
 
-    def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
-        """Rows of the weight as float32. An id outside it, which another rank holds, gives 0."""
+    def embed(self, ids: Tensor, out: Tensor | None = None, first_id: int = 0) -> Tensor:
+        """Rows `ids - first_id` of the weight, as float32. Ids that another rank holds give 0."""
         if out is None:
             out = ids.new_empty(len(ids), self.in_features, dtype=torch.float32)
         if self._kernels:
-            self._kernels.embed(ids, self._handle, self.out_features, out)
+            self._kernels.embed(ids, first_id, self._handle, self.out_features, out)
         elif self.out_features:
+            ids = ids - first_id
             nearest = ids.clamp(0, self.out_features - 1)
             out.copy_(self._widened(nearest)).masked_fill_((nearest != ids)[:, None], 0)
         else:

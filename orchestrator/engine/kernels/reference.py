@@ -7,6 +7,7 @@ from torch.nn import functional
 from orchestrator.backends.builtin_memory import FP8_SCALE_BLOCK
 
 FP8 = torch.float8_e4m3fn
+HUGE_LOGIT = 1e30
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -34,6 +35,11 @@ def rope(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     rotated = first * cos - second * sin, second * cos + first * sin
     first.copy_(rotated[0])
     second.copy_(rotated[1])
+
+
+def sampling_weights(logits: Tensor, temperature: float) -> Tensor:
+    bounded = logits.nan_to_num(-HUGE_LOGIT).clamp_(-HUGE_LOGIT, HUGE_LOGIT)
+    return bounded.sub_(bounded.max()).div_(temperature).exp_()
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:

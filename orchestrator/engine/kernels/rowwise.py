@@ -1,10 +1,19 @@
 """The small operations between a layer's matrix products. Norm weights are float32."""
 
+import torch
 from torch import Tensor
 
 from orchestrator.engine import native
 from orchestrator.engine.kernels import reference
 from orchestrator.engine.kernels.paged_kv import PagedKV
+
+
+def take_rows(x: Tensor, rows: Tensor, out: Tensor) -> Tensor:
+    """`x[rows]`, for an `out` that lies elsewhere."""
+    if kernels := native.kernels_for(x):
+        kernels.take_rows(x, rows, out)
+        return out
+    return torch.index_select(x, 0, rows, out=out)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
@@ -34,6 +43,15 @@ def silu_and_mul(gate_up: Tensor, out: Tensor | None = None) -> Tensor:
         kernels.silu_and_mul(gate_up, out)
         return out
     return out.copy_(reference.silu_and_mul(gate_up))
+
+
+def rotary_table(positions: Tensor, frequencies: Tensor, magnitude: float, out: Tensor) -> Tensor:
+    """The `cos_sin` that `rope` takes, times `magnitude`."""
+    if kernels := native.kernels_for(positions):
+        kernels.rotary_table(positions, frequencies, magnitude, out)
+        return out
+    angles = positions[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1, out=out).mul_(magnitude)
 
 
 def rope(x: Tensor, cos_sin: Tensor, *, interleaved: bool = False) -> None:
@@ -78,3 +96,15 @@ def rope_and_store(
         rope(x, cos_sin)
     cache.store(slots, keys, values)
     return out.copy_(query)
+
+
+def sampling_weights(logits: Tensor, temperature: float) -> Tensor:
+    """One row's probabilities, times the factor that makes the likeliest exactly 1.
+
+    Logits are first held within `reference.HUGE_LOGIT` of 0, and NaN counts as the lowest.
+    """
+    if kernels := native.kernels_for(logits):
+        out = torch.empty_like(logits)
+        kernels.sampling_weights(logits, temperature, out)
+        return out
+    return reference.sampling_weights(logits, temperature)

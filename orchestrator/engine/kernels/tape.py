@@ -1,22 +1,26 @@
 """The CPU's counterpart of a CUDA graph."""
 
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from orchestrator.engine import native
 
+Result = TypeVar("Result")
 
-class Tape:
+
+class Tape(Generic[Result]):
     """Runs `work`, and keeps its native calls to make them again without Python in between.
 
     A replay uses the same memory and the same plain numbers, and checks indices anew. It leaves out
     whatever torch or Python did, so `work` must do nothing else that the next pass needs.
     """
 
-    def __init__(self, work: Callable[[], object]) -> None:
+    def __init__(self, work: Callable[[], Result]) -> None:
         extension = native.extension()
         assert extension
         self._play = extension.play
-        self._calls = extension.record(work)
+        self.result: Result
+        self.result, self._calls = extension.record(work)
 
     def replay(self) -> None:
         self._play(self._calls)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from orchestrator.engine import kernels, native
@@ -65,52 +64,60 @@ class Decoder:
         self._residual = context.workspace.keep(*shape)
         # After a pass this holds its last hidden states, which a draft pass starts from.
         self._hidden = context.workspace.keep(*shape)
-        self._tapes: dict[int, kernels.Tape] = {}
+        self._tapes: dict[int, kernels.Tape[Tensor]] = {}
         self._is_recordable = (
             native.kernels_for(self._hidden) is not None
             and context.tp.is_recordable
-            and multipliers.sublayer == 1
+            and multipliers == Multipliers()
             and all(_calls_only_kernels(sublayer) for _, sublayer in stack.sublayers)
         )
 
     def __call__(self, batch: Batch, draft: bool) -> Tensor:
         """Run the batch through the model or, for a `draft`, through the MTP layer."""
-        self._workspace.release()
-        x = _scaled(self._vocabulary.embed(batch), self._multipliers.embedding)
         rows = batch.num_rows
-        self._residual[:rows].zero_()
-        if draft and self._mtp:
-            self._run(self._mtp.stack, self._mtp_input(self._mtp, x, batch), batch)
-        elif rows in self._tapes:
+        is_small_decode = rows <= _MAX_TAPED_ROWS and rows == batch.logits_by_group[0] and not draft
+        if not (self._is_recordable and is_small_decode):
+            return self._forward(batch, draft)
+        if rows in self._tapes:
             self._tapes[rows].replay()
-        elif self._is_recordable and rows <= _MAX_TAPED_ROWS:
-            self._tapes[rows] = kernels.Tape(partial(self._run, self._stack, x, batch))
         else:
-            self._run(self._stack, x, batch)
+            self._tapes[rows] = kernels.Tape(partial(self._forward, batch, draft))
+        return self._tapes[rows].result
+
+    def _forward(self, batch: Batch, draft: bool) -> Tensor:
+        residual, hidden = self._residual[: batch.num_rows], self._hidden[: batch.num_rows]
         self._workspace.release()
-        hidden = self._hidden[:rows]
+        _scaled(self._vocabulary.embed(batch, residual), self._multipliers.embedding)
+        stack = self._stack
+        if draft and self._mtp:
+            stack = self._mtp.stack
+            self._mix_in_hidden(self._mtp, residual, batch)
+        self._run(stack, residual, hidden, batch)
+        self._workspace.release()
         return _scaled(self._vocabulary.logits(hidden, batch), self._multipliers.logits)
 
-    def _run(self, stack: Stack, x: Tensor, batch: Batch) -> None:
-        residual, hidden = self._residual[: batch.num_rows], self._hidden[: batch.num_rows]
+    def _run(self, stack: Stack, residual: Tensor, hidden: Tensor, batch: Batch) -> None:
         sublayers = stack.sublayers
         if not batch.num_rows:
             # An idle attention group only lends its experts to the busy ones.
             sublayers = [pair for pair in sublayers if isinstance(pair[1], Moe)]
-        for norm, sublayer in sublayers:
-            kernels.add_rms_norm(x, residual, norm, self._eps, hidden)
+        first_norm, *next_norms = *(norm for norm, _ in sublayers), stack.final_norm
+        kernels.rms_norm(residual, first_norm, self._eps, hidden)
+        for (_, sublayer), next_norm in zip(sublayers, next_norms, strict=True):
             self._workspace.release()
             x = _scaled(sublayer(hidden, batch), self._multipliers.sublayer)
-        kernels.add_rms_norm(x, residual, stack.final_norm, self._eps, hidden)
+            kernels.add_rms_norm(x, residual, next_norm, self._eps, hidden)
 
-    def _mtp_input(self, mtp: MtpLayer, embedded: Tensor, batch: Batch) -> Tensor:
+    def _mix_in_hidden(self, mtp: MtpLayer, embedded: Tensor, batch: Batch) -> None:
+        """Turn the embeddings into the MTP layer's input, in place."""
         rows, size = embedded.shape
-        previous = self._workspace.take(rows, size)
-        torch.index_select(self._hidden, 0, batch.hidden_rows, out=previous)
+        previous = kernels.take_rows(
+            self._hidden, batch.hidden_rows, self._workspace.take(rows, size)
+        )
         both = self._workspace.take(rows, 2 * size)
         kernels.rms_norm(embedded, mtp.embedding_norm, self._eps, both[:, :size])
         kernels.rms_norm(previous, mtp.hidden_norm, self._eps, both[:, size:])
-        return mtp.projection(both, embedded)
+        mtp.projection(both, embedded)
 
 
 def _calls_only_kernels(sublayer: Sublayer) -> bool:

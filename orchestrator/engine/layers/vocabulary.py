@@ -1,8 +1,8 @@
 """The way into and out of the model, split by token id."""
 
-import torch
 from torch import Tensor
 
+from orchestrator.engine import kernels
 from orchestrator.engine.batch import Batch
 from orchestrator.engine.checkpoint import Matrix, Weights
 from orchestrator.engine.layers.context import RankContext
@@ -23,17 +23,17 @@ class Vocabulary:
         if not model.tied_embeddings:
             self._head = root.linear(rows._replace(name="lm_head"))
 
-    def embed(self, batch: Batch) -> Tensor:
-        out = self._context.workspace.take(batch.num_rows, self._embedding.in_features)
-        self._embedding.embed(batch.tokens - self._ids.start, out)
+    def embed(self, batch: Batch, out: Tensor) -> Tensor:
+        self._embedding.embed(batch.tokens, out, self._ids.start)
         return self._context.tp.all_reduce(out)
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """On rank 0, every attention group's logits in order."""
         context, workspace = self._context, self._context.workspace
         rows, vocab_size = len(batch.logit_rows), sum(self._sizes)
-        selected = workspace.take(rows, hidden.shape[1])
-        torch.index_select(hidden, 0, batch.logit_rows, out=selected)
+        selected = kernels.take_rows(
+            hidden, batch.logit_rows, workspace.take(rows, hidden.shape[1])
+        )
         logits = workspace.project(self._head, selected)
         if context.tp.size > 1:
             logits = context.tp.all_gather(logits, 1, self._sizes, workspace.take(rows, vocab_size))

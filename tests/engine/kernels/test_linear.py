@@ -58,7 +58,7 @@ class TestEveryBackend:
     @given(formats)
     def test_embedding_gives_rows_and_zeros_for_other_ranks_ids(self, dtype):
         layer, weight = random_linear((45, 21), dtype)
-        rows = layer.embed(indices(range(-2, 70)))
+        rows = layer.embed(indices(range(98, 170)), first_id=100)
         assert_close(rows[2:47], weight, tolerance=1e-6)
         assert not rows[:2].any()
         assert not rows[47:].any()

@@ -88,3 +88,36 @@ class TestEveryBackend:
         stored_keys, stored_values = cache.read(indices([6, 1]))
         assert_close(stored_keys, rotated(keys, angles, False)[[0, 2]])
         assert torch.equal(stored_values, values[[0, 2]])
+
+    def test_take_rows(self):
+        x, out = torch.randn(5, 7), Canvas(3, 7)
+        kernels.take_rows(strided(x), indices([4, 0, 4]), out.view)
+        assert torch.equal(out.result(), x[[4, 0, 4]])
+
+    def test_rotary_table_far_into_a_context(self):
+        positions, frequencies = indices([0, 1, 1_000_003]), 1e-4 ** torch.linspace(0, 1, 9)
+        table = kernels.rotary_table(positions, frequencies, 1.5, torch.empty(3, 18))
+        assert_close(table, 1.5 * cos_sin((positions[:, None] * frequencies).double()), 1e-6)
+
+    @few
+    @given(st.integers(1, 70), st.sampled_from([1e-5, 0.7, 1e30]), seeds)
+    def test_sampling_weights(self, count, temperature, seed):
+        torch.manual_seed(seed)
+        logits = torch.randn(count) * 5 - 100
+        weights = kernels.sampling_weights(logits, temperature)
+        assert weights.max() == 1
+        assert_close(weights, ((logits - logits.max()).double() / temperature).exp(), 1e-6)
+
+    @pytest.mark.parametrize("copies", [1, 20])
+    @pytest.mark.parametrize(
+        ("logits", "weights"),
+        [
+            ([torch.nan, -torch.inf, 3], [0, 0, 1]),
+            ([torch.inf, 3, torch.nan], [1, 0, 0]),
+            ([torch.nan, -torch.inf], [1, 1]),
+        ],
+    )
+    def test_sampling_weights_of_logits_that_overflowed(self, logits, weights, copies):
+        assert (
+            kernels.sampling_weights(torch.tensor(logits * copies), 1).tolist() == weights * copies
+        )

@@ -50,8 +50,8 @@ def test_replayed_steps_have_the_bits_of_plain_ones(tiny, layout):
             started(tiny("qwen3").checkpoint, layout) as replica,
         ):
             replay.side_effect = real_replay
-            # The last prefill replays the tape of the pairs' decode steps.
-            batches = [range(5), range(20, 50)], [range(3, 20), range(7, 9)], [range(60, 62)]
+            # All three pairs share a tape, and the last replays it for its prompts too.
+            batches = [range(5), range(20, 50)], [range(3, 20), range(7, 9)], [[60], [61]]
             answers = [answer for batch in batches for answer in replica.generate(batch)]
             return torch.stack([row for a in answers for row in a.logits]), replay.call_count
 

@@ -64,7 +64,7 @@ void run_linear(Type type) {
     print(out);
   }
   const View embedded = floats({10, depth});
-  kernels->embed(counting({10}, -1, 21), weight, width, embedded);
+  kernels->embed(counting({10}, -1, 21), 0, weight, width, embedded);
   print(embedded);
 }
 
@@ -99,6 +99,9 @@ void run_rowwise() {
   kernels->rms_norm(x, floats({3, 2, 42}), floats({42}), 1e-3f, x);
   for (bool interleaved : {false, true}) kernels->rope(x, floats({3, 38}), interleaved, x);
   kernels->silu_and_mul(floats({3, 42}), activated);
+  const View weights = floats({45});
+  kernels->sampling_weights(weights, 0.3f, weights);
+  print(weights);
   print(x);
   print(activated);
 }
