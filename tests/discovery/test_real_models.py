@@ -14,6 +14,7 @@ from orchestrator.spec.layout import Layout
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
 from orchestrator.spec.weights import parameters, weights_bytes
+from tests.planner.cases import report
 
 FALCON = "tiiuae--falcon-7b-instruct"
 FOLDERS = {
@@ -50,6 +51,7 @@ def test_parameter_counts_are_within_3_percent(published):
         elif headline := row["headline_params"]:
             size = float(headline[:-1]) * {"B": 1e9, "T": 1e12}[headline[-1]]
             errors[name] = parameters(model) / size - 1
+    report("Parameters", [abs(error) for error in errors.values()])
     assert len(errors) >= 25
     assert not {name: error for name, error in errors.items() if abs(error) > 0.03}
 

@@ -1,6 +1,7 @@
 """Model configs and small readers that the planner's tests share."""
 
 from itertools import pairwise
+from statistics import median
 
 import pytest
 
@@ -67,6 +68,11 @@ def flags(candidate, host=0):
         for word, following in pairwise(words)
         if word.startswith("--")
     }
+
+
+def report(what, errors):
+    """`pytest -rP` shows the figures that docs/planning.md quotes."""
+    print(f"{what}: {len(errors)} cases, median {median(errors):.1%}, worst {max(errors):.1%}")
 
 
 def warns(candidate, phrase):

@@ -12,7 +12,7 @@ from orchestrator.planner.memory import device_memory
 from orchestrator.spec.plan import EngineChoice, Job
 from orchestrator.spec.settings import Settings
 from orchestrator.spec.units import GIB
-from tests.planner.cases import DEEPSEEK, GLM, LLAMA_70B, QWEN35, pinned, warns
+from tests.planner.cases import DEEPSEEK, GLM, LLAMA_70B, QWEN35, pinned, report, warns
 
 # Logs of quantized checkpoints that are paired with the config of their 16-bit original.
 LOGGED_FORMATS = {"compressed-tensors": "fp8", "gptq_marlin": "int4"}
@@ -42,11 +42,6 @@ def estimate(run, folder):
 def logged(reference_data):
     lines = (reference_data / "measurements/kv-capacity.jsonl").read_text().splitlines()
     return [(run, estimate(run, reference_data)) for run in map(json.loads, lines)]
-
-
-def report(what, errors):
-    """`pytest -rP` shows the figures that docs/planning.md quotes."""
-    print(f"{what}: {len(errors)} runs, median {median(errors):.1%}, worst {max(errors):.1%}")
 
 
 def test_weights_a_device_are_within_3_percent_of_vllms_logs(logged):
