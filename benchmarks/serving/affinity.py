@@ -7,7 +7,7 @@ from orchestrator.bench import Agents, run_load
 from tests.components import SMOLLM
 from tests.serving.server import Server
 
-LOAD = Agents(agents=5, turns=4, input_len=256, turn_len=32, output_len=16, groups=5)
+LOAD = Agents(agents=1, turns=4, input_len=256, turn_len=32, output_len=16, groups=5)
 
 
 def main() -> None:

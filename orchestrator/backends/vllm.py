@@ -22,7 +22,10 @@ _LAYOUT_FLAGS = """
     --data-parallel-backend -dpb --data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe
     --data-parallel-multi-port-external-lb -dpm
 """
-_SERVING_FLAGS = "--host --port --uds --api-key --served-model-name --grpc"
+_SERVING_FLAGS = """
+    --host --port --uds --api-key --served-model-name --grpc --disable-log-stats --ssl-keyfile
+    --ssl-certfile
+"""
 _OWNED = {
     **dict.fromkeys(_LAYOUT_FLAGS.split(), arguments.LAYOUT),
     **dict.fromkeys(_SERVING_FLAGS.split(), arguments.SERVING),

@@ -40,15 +40,14 @@ def apply(
     query = {"allow_downtime": allow_downtime} | ({"model": model} if model else {})
     change = admin.request("PUT", f"/admin/plan?{urlencode(query)}", submission)["change"]
     print(f"Moving to {change['layout']}.", flush=True)
+    is_serving = True
     while wait and change["state"] == "running":
         time.sleep(_POLL_S)
         models = admin.request("GET", "/admin/status")["models"]
-        change = next(one for one in models if model in (None, one["name"], *one["adapters"]))[
-            "change"
-        ]
+        served = next(one for one in models if model in (None, one["name"], *one["adapters"]))
+        change, is_serving = served["change"], bool(served["replicas"])
     if change["state"] == "failed":
-        raise StartError(
-            f"{change['layout']} did not start, so the old plan stays. {change['detail']}"
-        )
+        outcome = "so the old plan stays" if is_serving else "and neither did the old plan"
+        raise StartError(f"{change['layout']} did not start, {outcome}. {change['detail']}")
     if change["state"] == "done":
         print(f"Now serving {change['layout']}.")

@@ -1,6 +1,7 @@
 """`orchestrator status`."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -83,8 +84,9 @@ def _notes(model: Json) -> Iterator[str]:
         layout = Layout(**advice["layout"])
         yield (
             f"Advice: {layout} is predicted to give {advice['predicted_gain']:.0%} more tokens a "
-            f"second on the traffic seen. To move: orchestrator apply --layout {layout}"
+            "second on the traffic seen. To move:"
         )
+        yield f"orchestrator apply --layout {layout} --model {shlex.quote(model['name'])}"
     if (change := model["change"])["state"] != "done":
         yield f"The move to {change['layout']}: {change['state']}. {change['detail']}".strip()
     if model["waiting_for"]:

@@ -20,6 +20,7 @@ NAMESPACE = "dcp-orchestrator"
 RESOURCES: dict[DeviceKind, str] = {"gpu": "GPU", "tpu": "TPU", "cpu": "CPU"}
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+NODE_LABEL = "ray.io/node-id"
 GPU_DOMAIN_LABEL = "ray.io/gpu-domain"
 SLICE_LABEL = "ray.io/tpu-slice-name"
 SLICE_WORKER_LABEL = "ray.io/tpu-worker-id"

@@ -93,7 +93,7 @@ class Piece(NamedTuple):
     """Part of an HTTP response, with the measurements behind it.
 
     A whole response is one piece; a stream is many, each of whole server-sent events. The last
-    piece of a successful response carries `usage`; that of any other, an error's `status`.
+    piece of a successful response carries `usage`; that of any other, an error's `status` and JSON.
     """
 
     data: bytes

@@ -36,10 +36,8 @@ class ApiError(Exception):
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def piece(self, streamed: bool = False) -> Piece:
-        """Once a stream has begun, an error can only be its last event."""
-        data = event(self.body) + END_OF_STREAM if streamed else to_json(self.body)
-        return Piece(data, streamed, self.status)
+    def piece(self) -> Piece:
+        return Piece(to_json(self.body), status=self.status)
 
 
 def cannot_resume(reason: str) -> ApiError:

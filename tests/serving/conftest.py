@@ -14,3 +14,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(smollm):
     return Reference(smollm)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -16,7 +16,7 @@ LLAMA = "meta-llama/Llama-3.1-70B-Instruct"
 
 
 def gpus(name, kind="H100", total=8, free=None, domain=None):
-    labels = {ray_nodes.ACCELERATOR_LABEL: kind}
+    labels = {ray_nodes.ACCELERATOR_LABEL: kind, ray_nodes.NODE_LABEL: name}
     labels |= {ray_nodes.GPU_DOMAIN_LABEL: domain} if domain else {}
     free = total if free is None else free
     return Node(name, name, {"GPU": total, "CPU": 64}, {"GPU": free, "CPU": 64}, labels)
@@ -67,7 +67,7 @@ def test_a_replica_never_mixes_device_types():
 
 def test_small_replicas_keep_whole_hosts_free():
     (site,) = fit(plan(devices="2xH100", layout="tp=2"), [gpus("a"), gpus("b", free=3)], 1)
-    assert site.nodes == ("b",)
+    assert [one[ray_nodes.NODE_LABEL] for one in site.selectors] == ["b"]
 
 
 def test_a_replica_stays_inside_one_link_domain():

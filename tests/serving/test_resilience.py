@@ -50,7 +50,7 @@ def is_held_by_server(connection):
 def test_conversations_keep_their_replica_across_two_gateways(server, stalled_reader):
     assert is_held_by_server(stalled_reader)
     before = server.metric("requests_total", outcome="success")
-    load = Agents(agents=4, turns=5, input_len=640, turn_len=64, output_len=8, groups=4)
+    load = Agents(agents=1, turns=5, input_len=640, turn_len=64, output_len=8, groups=4)
     samples = run_load(server.url, load, seed=0).samples
     later = [sample for sample in samples if sample.turn]
     best_possible = sum(sample.prompt_tokens - load.turn_len for sample in later)

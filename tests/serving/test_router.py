@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.serving.control.lane import Lane
-from orchestrator.serving.control.records import Demand, Receipt, ReplicaRecord, Ticket
+from orchestrator.serving.control.records import Demand, Loss, Receipt, ReplicaRecord, Ticket
 from orchestrator.serving.control.router import Router
 from orchestrator.serving.gateway.demand import read_demand
 from orchestrator.serving.options import AdmissionOptions
@@ -141,17 +141,29 @@ def test_a_resumed_request_goes_first_and_is_never_shed():
     bench = Bench("a", places=1, max_queue=1)
     bench.ask("running")
     bench.ask("waiting")
-    assert bench.submit(Demand("resumed", None, lost=(("gone", "slot-b"),))) is None
+    assert bench.submit(Demand("resumed", None, lost=(Loss("gone", "slot-b"),))) is None
     bench.finish("running")
     assert (bench.outcome("resumed"), bench.outcome("waiting")) == ("a", None)
 
 
 def test_a_request_that_broke_two_replicas_is_kept_from_the_rest():
     bench = Bench("cd")
-    poisonous = Demand("poison", None, lost=(("old-a", "slot-a"), ("old-b", "slot-b")))
+    poisonous = Demand("poison", None, lost=(Loss("old-a", "slot-a"), Loss("old-b", "slot-b")))
     assert bench.submit(poisonous) is None
     bench.add("a")
     assert bench.outcome("poison") == "a"
+
+
+def test_a_replica_that_was_dead_already_is_not_held_against_a_request():
+    lost = (Loss("old-a", "slot-a"), Loss("old-b", None))
+    assert Bench("c").submit(Demand("innocent", None, lost=lost)) == "c"
+
+
+def test_a_request_returns_to_a_replica_that_outlives_losing_it():
+    bench = Bench("a")
+    assert bench.submit(Demand("dropped", None, lost=(Loss("a", "slot-a"),))) is None
+    bench.wait(6)
+    assert bench.outcome("dropped") == "a"
 
 
 @given(st.lists(st.tuples(st.sampled_from(["ask", "finish", "wait", "lose"]), st.integers(0, 30))))

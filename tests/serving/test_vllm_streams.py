@@ -79,8 +79,8 @@ def test_text_held_back_for_a_stop_string_that_never_comes_is_sent():
     ],
 )
 def test_what_cannot_be_resumed_is_marked_from_its_first_token(asked, reason):
-    body = BODY | asked
-    stream = relay.StreamRelay(Call("id", CHAT, body), resume.obstacle(body))
+    call = Call("id", CHAT, BODY | asked)
+    stream = relay.StreamRelay(call, resume.obstacle(call))
     opening, first_token = stream.piece(list(vllm_chunks(PROMPT))[:2], 0).sent
     assert (opening.obstacle, reason in first_token.obstacle) == ("", True)
 

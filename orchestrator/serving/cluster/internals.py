@@ -1,4 +1,4 @@
-"""Every use that serving makes of Ray's private API, so that a new Ray is checked in one place."""
+"""What serving needs of Ray and has no public API for."""
 
 from typing import Any
 

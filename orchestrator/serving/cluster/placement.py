@@ -30,11 +30,19 @@ class Site:
     def strategy(self) -> str:
         return "STRICT_SPREAD" if len(self.selectors) > 1 else "STRICT_PACK"
 
+    def is_open(self, nodes: Sequence[Node]) -> bool:
+        """Whether nodes that it could be on still exist, and are not being drained."""
+        return all(
+            any(selector.items() <= node.labels.items() for node in nodes)
+            for selector in self.selectors
+        )
+
     def __str__(self) -> str:
         ((resource, amount),) = self.bundle.items()
         hosts = f"each of {len(self.selectors)} hosts" if len(self.selectors) > 1 else "one host"
         first = self.selectors[0]
-        labels = [value for name, value in first.items() if name != ray_nodes.SLICE_WORKER_LABEL]
+        unnamed = ray_nodes.SLICE_WORKER_LABEL, ray_nodes.NODE_LABEL
+        labels = [value for name, value in first.items() if name not in unnamed]
         return f"{amount:g} {resource} on {hosts}" + (f" ({', '.join(labels)})" if labels else "")
 
 
@@ -132,6 +140,9 @@ def _site(plan: Plan, nodes: Sequence[Node], hosts: int, per_host: int) -> Site 
         # Left to itself, Ray might break up a larger slice.
         labels += [ray_nodes.POD_TYPE_LABEL] if device.kind == "tpu" else []
         chosen = roomy[:hosts]
+        if device.kind != "cpu" and any(node.devices(device.kind) > devices for node in chosen):
+            # It would also scatter small replicas over hosts that larger ones need whole.
+            labels += [ray_nodes.NODE_LABEL]
     if len(chosen) < hosts:
         return None
     units = devices // chosen[0].devices_per_unit(device.kind)

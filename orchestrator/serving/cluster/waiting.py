@@ -37,28 +37,35 @@ def placement_timeout_s(given: float | None) -> float:
     return _AUTOSCALER_WAIT_S if internals.has_autoscaler() else 0.0
 
 
-async def find_sites(plan: Plan, count: int, timeout_s: float | None, say: Progress) -> list[Site]:
-    """Holds nothing when it returns or raises."""
-    sites, nodes = await _look(plan, count, _SETTLE_S)
-    if len(sites) == count:
+class ShortfallError(StartError):
+    """The devices are not there now. They may be later."""
+
+
+async def find_sites(
+    plan: Plan, count: int, timeout_s: float | None, say: Progress, fewest: int | None = None
+) -> list[Site]:
+    """Asks for `count`, and settles for `fewest`. Holds nothing when it returns or raises."""
+    fewest = fewest or count
+    sites, nodes = await _look(plan, count)
+    if len(sites) >= fewest:
         return sites
     if not (timeout_s := placement_timeout_s(timeout_s)):
-        raise StartError(placement.shortfall(plan, nodes, count))
+        raise ShortfallError(placement.shortfall(plan, nodes, count))
     say(f"waiting up to {timeout_s:g} s for nodes for {placement.need(plan, count)}")
     deadline_s = time.monotonic() + timeout_s
-    while len(sites) < count and time.monotonic() < deadline_s:
+    while len(sites) < fewest and time.monotonic() < deadline_s:
         await _ask_for_nodes(plan, count, nodes, deadline_s)
-        sites, nodes = await _look(plan, count, _SETTLE_S)
-    if len(sites) < count:
-        raise StartError(
+        sites, nodes = await _look(plan, count)
+    if len(sites) < fewest:
+        raise ShortfallError(
             f"Gave up after {timeout_s:g} s (--placement-timeout), and released everything. "
             + placement.shortfall(plan, nodes, count)
         )
     return sites
 
 
-async def _look(plan: Plan, count: int, patience_s: float) -> tuple[list[Site], list[Node]]:
-    deadline_s = time.monotonic() + patience_s
+async def _look(plan: Plan, count: int) -> tuple[list[Site], list[Node]]:
+    deadline_s = time.monotonic() + _SETTLE_S
     while True:
         nodes = await asyncio.to_thread(read_nodes)
         sites = placement.fit(plan, nodes, count)

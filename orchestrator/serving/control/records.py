@@ -53,12 +53,18 @@ class Block(NamedTuple):
     end: int
 
 
+class Loss(NamedTuple):
+    """`slot` is None if the replica was gone before the request reached it."""
+
+    replica: str
+    slot: str | None
+
+
 @dataclass(frozen=True)
 class Demand:
     """What routing knows of a request: sizes and digests, never its text.
 
     A request that has `lost` replicas was admitted before, so it is not shed and goes first.
-    `lost` names each one, and its slot.
     """
 
     request_id: str
@@ -66,7 +72,7 @@ class Demand:
     blocks: tuple[Block, ...] = ()
     choices: int = 1
     min_context_tokens: int = 0
-    lost: tuple[tuple[str, str], ...] = ()
+    lost: tuple[Loss, ...] = ()
 
     @property
     def prompt_bytes(self) -> int:

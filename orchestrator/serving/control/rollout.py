@@ -1,6 +1,7 @@
 """Brings a fleet to a plan and a size: a first start, a change of layout and scaling alike."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -21,6 +22,7 @@ POLL_S = 0.1
 # Devices that were free a moment ago are reserved within seconds, unless another job took them.
 _RESERVATION_S = 90.0
 _RELEASE_S = 10.0
+_SPARE_SHARE_TO_DRAIN = 0.5
 
 
 def runs_alike(one: ReplicaSpec, other: ReplicaSpec) -> bool:
@@ -52,7 +54,7 @@ class Rollout:
         try:
             while True:
                 slots = sorted(self._fleet.slots.values(), key=self._cost_of_retiring)
-                current = [s for s in slots if runs_alike(s.spec, spec) and not s.draining]
+                current = [s for s in slots if runs_alike(s.spec, spec) and not s.is_leaving]
                 outdated = [slot for slot in slots if slot not in current]
                 for slot in current:
                     slot.spec = spec
@@ -61,8 +63,10 @@ class Rollout:
                     await self._until_ready([slot for slot in current if slot not in surplus])
                     await asyncio.gather(*map(self.retire, outdated + surplus))
                     return
-                launched = await self._launch(spec, count - len(current), all_of_them=not outdated)
-                await (self._until_ready(launched) if launched else self.retire(outdated[0]))
+                if launched := await self._launch(spec, count - len(current), outdated):
+                    await self._until_ready(launched)
+                else:
+                    await self.retire(outdated[0], self._drain_before_reuse_s(outdated[0]))
         finally:
             self.detail = ""
 
@@ -101,13 +105,27 @@ class Rollout:
     def _cost_of_retiring(self, slot: Slot) -> tuple[bool, int]:
         return slot.state == "ready", self._fleet.in_flight(slot)
 
-    async def _launch(self, spec: ReplicaSpec, count: int, all_of_them: bool) -> list[Slot]:
+    def _drain_before_reuse_s(self, slot: Slot) -> float:
+        """While the last replica drains, new requests are held, and the start is still to come."""
+        fleet = self._fleet
+        spare_s = (fleet.options.admission.hold_s - fleet.start_took_s) * _SPARE_SHARE_TO_DRAIN
+        is_pressed = fleet.ready == [slot] and spare_s > 0
+        return min(fleet.options.drain_timeout_s, spare_s if is_pressed else math.inf)
+
+    async def _launch(self, spec: ReplicaSpec, count: int, outdated: list[Slot]) -> list[Slot]:
+        """Starts none if outdated slots must make room first.
+
+        Nodes that are lacking even then are waited for while those slots still serve.
+        """
         async with self._placing:
-            if all_of_them:
-                timeout_s = self._fleet.options.placement_timeout_s
-                sites = await find_sites(spec.plan, count, timeout_s, self._say)
-            else:
-                sites = placement.fit(spec.plan, await asyncio.to_thread(read_nodes), count)
+            sites = placement.fit(spec.plan, await asyncio.to_thread(read_nodes), count)
+            in_their_place = placement.fit(spec.plan, await self.nodes_without(outdated), count)
+            if not self._fleet.start_took_s and not self._fleet.slots:
+                sites = await self._wait_for(spec, count, fewest=count)
+            elif not sites and not (outdated and in_their_place):
+                sites = await self._wait_for(spec, count, fewest=1)
+            elif not sites and len(in_their_place) < count:
+                sites = await self._wait_for(spec, count - len(in_their_place), fewest=1)
             self.detail = ""
             slots = [self._add_slot(spec, site) for site in sites]
             if slots:
@@ -116,6 +134,10 @@ class Rollout:
                 await applications.deploy(slots, self._supervisor, drain_timeout_s)
                 await until(lambda: all(slot.began_at_s for slot in slots), _RESERVATION_S)
         return slots
+
+    async def _wait_for(self, spec: ReplicaSpec, count: int, fewest: int) -> list[Site]:
+        timeout_s = self._fleet.options.placement_timeout_s
+        return await find_sites(spec.plan, count, timeout_s, self._say, fewest)
 
     def _add_slot(self, spec: ReplicaSpec, site: Site) -> Slot:
         name = applications.SLOT_PREFIX + uuid.uuid4().hex[:8]

@@ -22,6 +22,8 @@ _LONGEST_YIELD_S = 5.0
 _SHED_MARGIN = 0.8
 # A request that has been on this many failed replicas is kept away from the rest.
 _SLOTS_AT_RISK = 2
+# A replica that lost a request, and is still ready after this long, had only a passing fault.
+_DYING_S = 5.0
 _RETRY_UNAVAILABLE_S = 5
 
 Reply = Callable[[Ticket | ApiError], None]
@@ -31,6 +33,7 @@ Reply = Callable[[Ticket | ApiError], None]
 class _Waiter:
     demand: Demand
     reply: Reply
+    asked_at_s: float
     held_since_s: float
     turn_at_s: float
     shed_at_s: float
@@ -59,14 +62,14 @@ class Router:
     def request(self, demand: Demand, reply: Reply, now_s: float) -> None:
         """Calls `reply` once, now or later, unless the request is released first."""
         self._forks.add(demand.blocks)
-        lanes = self._lanes_for(demand)
+        lanes = self._lanes_for(demand, waited_s=0)
         prefill_s = min((lane.uncached_prefill_s(demand) for lane in lanes), default=0.0)
         patience_s = self._patience_s(demand, prefill_s)
         turn_at_s = (
             -math.inf if demand.lost else now_s + min(prefill_s, _LONGEST_YIELD_S, patience_s / 2)
         )
         worth_bytes = self._forks.worth_bytes(demand.blocks)
-        waiter = _Waiter(demand, reply, now_s, turn_at_s, now_s + patience_s, worth_bytes)
+        waiter = _Waiter(demand, reply, now_s, now_s, turn_at_s, now_s + patience_s, worth_bytes)
         wait_s = self._expected_wait_s(waiter, lanes, prefill_s, now_s)
         if wait_s > patience_s:
             return reply(self._overloaded(f"it would wait about {wait_s:.1f} s", wait_s))
@@ -97,7 +100,7 @@ class Router:
         self._slots = slots
         self._assign(now_s)
         for request_id, waiter in list(self._waiting.items()):
-            if self._lanes_for(waiter.demand):
+            if self._lanes_for(waiter.demand, now_s - waiter.asked_at_s):
                 waiter.held_since_s = now_s
             if now_s > waiter.shed_at_s:
                 self._waiting.pop(request_id).reply(self._overloaded("no place came free", 1))
@@ -111,9 +114,9 @@ class Router:
         limit_s = self.options.shed_ttft_ms / 1000 * _SHED_MARGIN
         return limit_s if prefill_s > limit_s * _SHED_MARGIN else limit_s - prefill_s
 
-    def _lanes_for(self, demand: Demand) -> list[Lane]:
-        dead = {replica for replica, _ in demand.lost}
-        broken_slots = {slot for _, slot in demand.lost} & self._slots
+    def _lanes_for(self, demand: Demand, waited_s: float) -> list[Lane]:
+        dead = {loss.replica for loss in demand.lost if waited_s < _DYING_S}
+        broken_slots = {loss.slot for loss in demand.lost} & self._slots
         lanes = [
             lane
             for replica, lane in self.lanes.items()
@@ -142,7 +145,7 @@ class Router:
         if not self._any_room():
             return
         for waiter in sorted(self._waiting.values(), key=lambda waiter: waiter.turn_at_s):
-            if not (lanes := self._lanes_for(waiter.demand)):
+            if not (lanes := self._lanes_for(waiter.demand, now_s - waiter.asked_at_s)):
                 continue
             lane = self._choose(waiter, lanes, lined_up, now_s)
             if not lane.has_room:

@@ -32,6 +32,7 @@ class Slot:
     since_s: float
     record: ReplicaRecord | None = None
     draining: bool = False
+    displaced: bool = False
     failed_starts: int = 0
     gave_up: str | None = None
     began_at_s: float = 0.0
@@ -43,6 +44,11 @@ class Slot:
         if self.draining:
             return "draining"
         return self.record.state if self.record else "placing"
+
+    @property
+    def is_leaving(self) -> bool:
+        """One that is `displaced` from its site serves on until another is ready."""
+        return self.draining or self.displaced
 
     @property
     def backoff_s(self) -> float | None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Literal
 
 from orchestrator.discovery.ray_nodes import read_nodes
 from orchestrator.serving.cluster import placement
-from orchestrator.serving.cluster.waiting import placement_timeout_s
+from orchestrator.serving.cluster.waiting import ShortfallError, placement_timeout_s
 from orchestrator.serving.control.advice import Advisor
 from orchestrator.serving.control.fleet import Fleet
 from orchestrator.serving.control.rollout import Rollout, runs_alike
@@ -21,7 +22,8 @@ from orchestrator.spec.errors import OrchestratorError
 from orchestrator.spec.plan import Plan
 
 _ROUND_S = 1.0
-_STRANDED_S = 15.0
+_STRANDED_S = 30.0
+_AFTER_SHORTFALL_S = 60.0
 
 logger = logging.getLogger("ray.serve")
 
@@ -47,7 +49,7 @@ class Steward:
         self.halted: str | None = None
         self._save = save
         self._scaler: Scaler | None = None
-        self._steady_since_s = 0.0
+        self._steady_since_s = self._grow_after_s = 0.0
         self._work: asyncio.Task[None] | None = None
         self._rounds: asyncio.Task[None] | None = None
 
@@ -66,12 +68,16 @@ class Steward:
     async def apply(self, options: ModelOptions, allow_downtime: bool) -> Change:
         """Refuses, with nothing changed, or begins the change and returns."""
         self._refuse_if_busy()
-        plan, count = options.replica.plan, options.first_size
-        slots = list(self.fleet.slots.values())
-        nodes = await self.rollout.nodes_without(slots)
-        if len(placement.fit(plan, nodes, count)) < count and not self._may_wait(options):
-            raise ApiError(409, placement.shortfall(plan, nodes, count), code="not_enough_devices")
-        if not allow_downtime and await self._needs_long_downtime(options):
+        plan, count = options.replica.plan, self._size_under(options)
+        nodes = await self.rollout.nodes_without(list(self.fleet.slots.values()))
+        room = len(placement.fit(plan, nodes, count))
+        if not self._may_wait(options):
+            if room < options.first_size:
+                shortfall = placement.shortfall(plan, nodes, options.first_size)
+                raise ApiError(409, shortfall, code="not_enough_devices")
+            count = room
+        # A replica on new nodes starts before any old one stops.
+        if room == count and not allow_downtime and await self._needs_long_downtime(options):
             raise ApiError(
                 409,
                 f"No device is free for the new layout, so serving must stop first. A start took "
@@ -82,7 +88,7 @@ class Steward:
             )
         self._refuse_if_busy()
         self.change = Change(self.change.number + 1, str(plan.best.layout))
-        self._begin(self._move_to(options))
+        self._begin(self._move_to(options, count))
         return self.change
 
     def with_plan(self, plan: Plan) -> ModelOptions:
@@ -97,6 +103,19 @@ class Steward:
         if self._work and not self._work.done():
             message = "Replicas are starting or draining. Try again when `status` shows them ready."
             raise ApiError(409, message, code="change_in_progress", retry_after_s=5)
+
+    @property
+    def _most_replicas(self) -> int:
+        scaling = self.fleet.options.scaling
+        return scaling.max_replicas if scaling else self.wanted
+
+    def _size_under(self, options: ModelOptions) -> int:
+        """A fleet that has scaled up keeps as many devices at work."""
+        if not options.scaling:
+            return options.first_size
+        devices = len(self.fleet.slots) * self.fleet.plan.best.layout.ranks
+        alike = math.ceil(devices / options.replica.plan.best.layout.ranks)
+        return max(options.first_size, min(options.scaling.max_replicas, alike))
 
     def _may_wait(self, options: ModelOptions) -> bool:
         return placement_timeout_s(options.placement_timeout_s) > 0
@@ -124,41 +143,45 @@ class Steward:
             self._scaler.reset()
 
     async def _start(self) -> None:
-        cause = await self._try(self.fleet.options, self.wanted)
-        self.halted = cause
-        self.change = replace(self.change, state="failed" if cause else "done", detail=cause or "")
+        if error := await self._try(self.fleet.options, self.wanted):
+            self.halted = str(error)
+        self.change = replace(
+            self.change, state="failed" if error else "done", detail=self.halted or ""
+        )
 
-    async def _move_to(self, options: ModelOptions) -> None:
+    async def _move_to(self, options: ModelOptions, count: int) -> None:
         self.halted = None
-        if cause := await self._try(options, options.first_size):
-            self.halted = await self._try(self.fleet.options, self.wanted)
-            self.change = replace(self.change, state="failed", detail=cause)
+        if error := await self._try(options, count):
+            await self._resize(self.wanted)
+            self.change = replace(self.change, state="failed", detail=str(error))
             return
         self.fleet.options, self.fleet.router.options = options, options.admission
         self.fleet.traffic.forget_latency()
         self._scaler = None
         self.advisor.reset(time.monotonic())
-        self.wanted = options.first_size
+        self.wanted = count
         self._save()
         self.change = replace(self.change, state="done")
 
     async def _resize(self, count: int) -> None:
-        self.wanted = count
-        if cause := await self._try(self.fleet.options, count):
+        if error := await self._try(self.fleet.options, count):
             logger.warning(
-                "Cannot run %d replicas of %s: %s", count, self.fleet.options.name, cause
+                "Cannot run %d replicas of %s: %s", count, self.fleet.options.name, error
             )
-            self.halted, self.wanted = cause, len(self.fleet.slots)
+            if isinstance(error, ShortfallError):
+                self._grow_after_s = time.monotonic() + _AFTER_SHORTFALL_S
+            else:
+                self.halted = str(error)
         self._save()
 
-    async def _try(self, options: ModelOptions, count: int) -> str | None:
+    async def _try(self, options: ModelOptions, count: int) -> OrchestratorError | None:
         """Returns why it failed, with all that never served released."""
         try:
             await self.rollout.converge(options.replica, count)
         except OrchestratorError as error:
             unproven = [slot for slot in self.fleet.slots.values() if not slot.has_served]
             await asyncio.gather(*map(self.rollout.retire, unproven))
-            return str(error)
+            return error
         return None
 
     async def _look_after(self) -> None:
@@ -175,17 +198,20 @@ class Steward:
 
     async def _next_work(self, now_s: float) -> Callable[[], Coroutine[None, None, None]] | None:
         fleet = self.fleet
-        for slot in list(fleet.slots.values()):
-            if slot.gave_up:
-                self.halted = slot.gave_up
-                return lambda: self.rollout.retire(slot)
-            if slot.state == "placing" and now_s - slot.since_s > _STRANDED_S:
-                # Its slice or link domain may be gone for good, while another is free.
-                sites = placement.fit(fleet.plan, await asyncio.to_thread(read_nodes), 1)
-                if sites and sites[0].selectors != slot.site.selectors:
-                    fleet.drain(slot)
-                    return lambda: self._resize(self.wanted)
-        if (count := await self._size(now_s)) != self.wanted:
+        if broken := next((slot for slot in fleet.slots.values() if slot.gave_up), None):
+            self.halted = broken.gave_up
+            return lambda: self.rollout.retire(broken)
+        nodes = await asyncio.to_thread(read_nodes)
+        room = len(placement.fit(fleet.plan, nodes, self._most_replicas))
+        may_ask = self._may_wait(fleet.options) and now_s > self._grow_after_s
+        for slot in fleet.slots.values():
+            # Its own devices can be gone, or taken by another job, while others are free.
+            is_stuck = slot.state == "placing" and now_s - slot.since_s > _STRANDED_S and room
+            slot.displaced = bool(is_stuck) or not slot.site.is_open(nodes)
+        staying = sum(not slot.is_leaving for slot in fleet.slots.values())
+        attainable = self._most_replicas if may_ask else staying + room
+        self.wanted = self._size(now_s)
+        if (count := min(self.wanted, staying if self.halted else attainable)) != staying:
             return lambda: self._resize(count)
         advice = await self.advisor.consider(fleet.plan, fleet.traffic, now_s)
         if advice and fleet.options.auto_apply and self.advisor.is_settled(now_s):
@@ -194,7 +220,7 @@ class Steward:
                 await self.apply(self.with_plan(advice.plan), allow_downtime=False)
         return None
 
-    async def _size(self, now_s: float) -> int:
+    def _size(self, now_s: float) -> int:
         fleet, scaling = self.fleet, self.fleet.options.scaling
         lanes = [lane for lane in fleet.router.lanes.values() if lane.is_open]
         if not scaling or not lanes or len(lanes) < len(fleet.slots):
@@ -211,12 +237,4 @@ class Steward:
         )
         kv_usage = sum(lane.record.stats.kv_usage for lane in lanes)
         pressure = Pressure(len(lanes), fleet.router.load, lanes[0].places, kv_usage, misses_target)
-        count = self._scaler.decide(pressure, now_s)
-        if count <= len(lanes):
-            return count if count < len(lanes) else self.wanted
-        if self.halted:
-            return self.wanted
-        if self._may_wait(fleet.options):
-            return count
-        nodes = await asyncio.to_thread(read_nodes)
-        return len(lanes) + len(placement.fit(fleet.plan, nodes, count - len(lanes)))
+        return self._scaler.decide(pressure, now_s)

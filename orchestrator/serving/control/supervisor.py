@@ -129,7 +129,7 @@ class Supervisor:
             return ApiError(503, "The server is shutting down.", code="shutting_down")
         self._release(Receipt(demand.request_id))
         if demand.lost:
-            fleet.doubt(demand.lost[-1][0])
+            fleet.doubt(demand.lost[-1].replica)
         lease = self._leases[demand.request_id] = _Lease(fleet, asyncio.Future(), time.monotonic())
         fleet.router.request(demand, lease.reply.set_result, time.monotonic())
         return await lease.reply

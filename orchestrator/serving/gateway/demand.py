@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from pydantic_core import to_json
@@ -14,6 +15,8 @@ _SMALLEST_BLOCK_BYTES = 64
 # Blocks grow with the prompt, so that any prompt has a few hundred at most.
 _BLOCKS_PER_PROMPT_SO_FAR = 32
 _MOST_CHOICES = 1024
+# This runs on the gateway's event loop, and gives only a hint, so it may stop early.
+_MOST_VALUES, _MOST_FIELDS = 20_000, 100
 _LONGEST_MODEL_NAME = 4096
 
 
@@ -48,17 +51,20 @@ def _prompt_bytes(body: Json) -> bytes:
     return b"".join(_flattened([*apart, content]))
 
 
-def _flattened(value: Any) -> Iterator[bytes]:
-    if isinstance(value, str):
-        yield value.encode()
-    elif isinstance(value, dict):
-        for name in sorted(value, reverse=True):
-            yield from _flattened(value[name])
-    elif isinstance(value, list) and not (value and isinstance(value[0], int)):
-        for item in value:
-            yield from _flattened(item)
-    elif value is not None:
-        yield to_json(value)
+def _flattened(content: Any) -> Iterator[bytes]:
+    unread = [content]
+    for _ in range(_MOST_VALUES):
+        if not unread:
+            return
+        value = unread.pop()
+        if isinstance(value, str):
+            yield value.encode()
+        elif isinstance(value, dict):
+            unread += (value[name] for name in sorted(islice(value, _MOST_FIELDS)))
+        elif isinstance(value, list) and not (value and isinstance(value[0], int)):
+            unread += reversed(value[:_MOST_VALUES])
+        elif value is not None:
+            yield to_json(value)
 
 
 def _blocks(prompt: bytes) -> Iterator[Block]:

@@ -7,7 +7,14 @@ from datetime import UTC, datetime
 
 from pydantic_core import to_json
 
-from orchestrator.serving.control.records import Demand, Observations, Outcome, Receipt, Ticket
+from orchestrator.serving.control.records import (
+    Demand,
+    Loss,
+    Observations,
+    Outcome,
+    Receipt,
+    Ticket,
+)
 from orchestrator.serving.gateway.demand import read_demand
 from orchestrator.serving.gateway.feeds import Inbox
 from orchestrator.serving.gateway.link import Link
@@ -19,6 +26,8 @@ from orchestrator.serving.wire import ApiError, cannot_resume, parse_body
 # Losses in a row with no new token in between. More would suggest that the request is the cause.
 _FRUITLESS_LOSSES = 3
 _LOSSES = 6
+# Also counts replicas that were gone before the request reached them, as those of a dead node are.
+_ATTEMPTS = 24
 _OUTCOMES: dict[int, Outcome] = {200: "success", 429: "shed", 503: "unavailable"}
 
 
@@ -46,7 +55,7 @@ class Exchange:
                 last = await self._answer(await read_body())
             except ApiError as error:
                 self._reply.retry_after_s = error.retry_after_s
-                last = error.piece(streamed=self._reply.has_begun)
+                last = error.piece()
             outcome = _OUTCOMES.get(last.status, "rejected" if last.status < 500 else "error")
         finally:
             # Before the last byte, so that a client's next request or scrape finds this one over.
@@ -67,14 +76,15 @@ class Exchange:
             elif last:
                 return last
             else:
-                fruitless = 1 if len(self._sent) > sent_before else fruitless + 1
+                fruitless = 1 if len(self._sent) > sent_before else fruitless + self._had_begun
                 demand = self._after_loss(demand, ticket, fruitless)
 
     def _after_loss(self, demand: Demand, ticket: Ticket, fruitless: int) -> Demand:
         if obstacle := next((part.obstacle for part in self._sent if part.obstacle), None):
             raise cannot_resume(obstacle)
-        lost = (*demand.lost, (ticket.replica, ticket.slot))
-        if fruitless >= _FRUITLESS_LOSSES or len(lost) >= _LOSSES:
+        lost = (*demand.lost, Loss(ticket.replica, ticket.slot if self._had_begun else None))
+        under_way = sum(loss.slot is not None for loss in lost)
+        if fruitless >= _FRUITLESS_LOSSES or under_way >= _LOSSES or len(lost) >= _ATTEMPTS:
             message = f"{len(lost)} replicas failed while running this request, so it was given up."
             raise ApiError(502, message, code="replica_lost")
         self._observations.resumed += 1
@@ -99,6 +109,10 @@ class Exchange:
     def _interrupt(self) -> None:
         if self._inbox:
             self._inbox.close()
+
+    @property
+    def _had_begun(self) -> bool:
+        return bool(self._inbox and self._inbox.has_begun)
 
     @property
     def _observations(self) -> Observations:

@@ -30,6 +30,7 @@ class Inbox:
         self.closed: asyncio.Future[None] = asyncio.Future()
         self._queue: asyncio.Queue[tuple[Piece, float] | None] = asyncio.Queue()
         self._unread_bytes = 0
+        self.has_begun = False
 
     async def get(self) -> tuple[Piece, float] | None:
         """None if the replica was lost."""
@@ -40,9 +41,10 @@ class Inbox:
     def put(self, piece: Piece, sent_at_s: float) -> None:
         if self.closed.done():
             return
+        self.has_begun = True
         if self._unread_bytes > MAX_UNREAD_BYTES:
             message = "The stream was ended, because its reader fell too far behind."
-            piece = ApiError(408, message, code="slow_reader").piece(streamed=True)
+            piece = ApiError(408, message, code="slow_reader").piece()
         self._unread_bytes += len(piece.data)
         self._queue.put_nowait((piece, sent_at_s))
         if piece.is_last:
@@ -62,7 +64,7 @@ class _Feed:
         self._replica = replica
         self._name = name
         self._has_answered = asyncio.Event()
-        self._reader = asyncio.create_task(self._read(order))
+        self._reader = asyncio.create_task(self._read(order, inbox))
         self._reader.add_done_callback(lambda _: self._has_answered.set())
 
     async def join(self, name: str, order: Order, inbox: Inbox) -> bool:
@@ -75,6 +77,7 @@ class _Feed:
         await asyncio.wait([asked, self._reader], return_when=asyncio.FIRST_COMPLETED)
         # After a loss there is no telling whether it had begun.
         is_refused = self._reader.result() if self._reader.done() else asked.result() is False
+        inbox.has_begun |= asked.done() and asked.result() is True
         asked.cancel()
         if is_refused and not inbox.closed.done():
             del self.inboxes[name]
@@ -98,12 +101,13 @@ class _Feed:
             self._reader.cancel()
             return None
 
-    async def _read(self, order: Order) -> bool:
+    async def _read(self, order: Order, first: Inbox) -> bool:
         """Whether the replica ended the feed, as it does after its last request."""
         deliveries = self._replica.options(stream=True).generate.remote(self._name, order)
         try:
             async for pieces, sent_at_s in deliveries:
                 self._has_answered.set()
+                first.has_begun = True
                 for name, piece in pieces:
                     if piece is None and (inbox := self.inboxes.pop(name, None)):
                         inbox.close()

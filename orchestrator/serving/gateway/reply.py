@@ -3,6 +3,7 @@
 from starlette.types import Send
 
 from orchestrator.serving.protocol import Piece
+from orchestrator.serving.wire import END_OF_STREAM
 
 
 class Reply:
@@ -12,6 +13,9 @@ class Reply:
         self._send = send
 
     async def send(self, piece: Piece) -> None:
+        if self.has_begun and piece.status != 200:
+            # The status has gone, so an error can only be the stream's last event.
+            piece = piece._replace(data=b"data: " + piece.data + b"\n\n" + END_OF_STREAM)
         if not self.has_begun:
             self.has_begun = True
             start = {"status": piece.status, "headers": self._headers(piece)}

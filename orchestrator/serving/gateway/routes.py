@@ -22,7 +22,7 @@ from orchestrator.serving.protocol import CHAT, COMPLETIONS, Json
 from orchestrator.serving.wire import ApiError, parse_body
 
 MAX_BODY_BYTES = 32 * 2**20
-_PLAIN_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+_PLAIN_ID = re.compile(r"[!-~]{1,200}")
 
 
 class Routes:
@@ -47,7 +47,10 @@ class Routes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._others(scope, receive, send)
-        request, path = Request(scope, receive), scope["path"]
+        # Under a Serve route prefix, the check of keys and the routes must see the same path.
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        scope = {**scope, "path": path, "root_path": ""}
+        request = Request(scope, receive)
         try:
             self._access.check(path, request.headers)
             if path in (CHAT, COMPLETIONS) and request.method != "POST":

@@ -117,13 +117,13 @@ class Replica:
                 async for piece in pieces:
                     yield piece
         except ApiError as error:
-            yield error.piece(streamed=bool(order.sent))
+            yield error.piece()
         except EngineLostError:
             return
         except Exception:
             # Left to look like a lost replica, it would be tried on the others too.
             logger.exception("Request %s failed", order.id)
-            yield ApiError(500, "The server failed on this request.").piece(bool(order.sent))
+            yield ApiError(500, "The server failed on this request.").piece()
 
     async def _start(self) -> None:
         limit_s = self._spec.health.startup_timeout_s

@@ -66,7 +66,7 @@ class VllmClient:
                     return
                 events = relay.EventReader()
                 earlier = (seam.counted, seam.retracted) if seam else ()
-                stream = relay.StreamRelay(call, resume.obstacle(call.body), *earlier)
+                stream = relay.StreamRelay(call, resume.obstacle(call), *earlier)
                 async for received in response.content.iter_any():
                     chunks = events.feed(received)
                     more = stream.piece(seam.rewrite(chunks) if seam else chunks, time.monotonic())

@@ -39,7 +39,7 @@ def whole_response(status: int, data: bytes, sent_at_s: float, now_s: float) -> 
     if status != 200:
         return Piece(data, status=status)
     response = from_json(data)
-    _check_not_cut_short(response["choices"], streamed=False)
+    _check_not_cut_short(response["choices"])
     timing = response.pop("metrics", None) or {}
     usage = _usage(response["usage"], timing)
     marks: tuple[Mark, ...] = ()
@@ -95,9 +95,8 @@ class StreamRelay:
     def _add(self, chunk: Json, now_s: float) -> None:
         if error := chunk.get("error"):
             status = error["code"] if isinstance(error.get("code"), int) else 500
-            data = b"".join([*self._events, event(chunk), END_OF_STREAM])
-            raise EngineFaultError(Piece(data, True, status))
-        _check_not_cut_short(chunk["choices"], streamed=True)
+            raise EngineFaultError(Piece(to_json(chunk), status=status))
+        _check_not_cut_short(chunk["choices"])
         chunk["created"] = self._created
         if not chunk["choices"]:
             self._usage = _usage(chunk["usage"], chunk.pop("metrics", None) or {})
@@ -153,9 +152,9 @@ def _is_only_for_its_ids(choice: Json) -> bool:
     return choice.get("delta") == {} and not (choice.get("finish_reason") or choice.get("logprobs"))
 
 
-def _check_not_cut_short(choices: list[Json], streamed: bool) -> None:
+def _check_not_cut_short(choices: list[Json]) -> None:
     if any(choice.get("finish_reason") in ("abort", "error") for choice in choices):
-        raise EngineFaultError(ApiError(500, "vLLM aborted the request.").piece(streamed))
+        raise EngineFaultError(ApiError(500, "vLLM aborted the request.").piece())
 
 
 def _usage(counts: Json, timing: Json) -> Usage:

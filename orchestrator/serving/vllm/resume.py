@@ -20,15 +20,16 @@ _NOT_FOR_PROMPTS = (
 )
 
 
-def obstacle(body: Json) -> str | None:
-    """Why no stream of this request can be resumed once it has a token."""
+def obstacle(call: Call) -> str | None:
+    """Why a stream that vLLM has accepted cannot be resumed once it has a token."""
+    body = call.body
     response_format = body.get("response_format") or {"type": "text"}
     forces_a_tool = body.get("tools") and body.get("tool_choice") not in (None, "auto", "none")
     if response_format.get("type") != "text" or body.get("structured_outputs") or forces_a_tool:
         return "its output follows a grammar"
     if not is_single_choice(body):
         return "it has several choices"
-    contents = [message.get("content") for message in body.get("messages") or ()]
+    contents = [one.get("content") for one in body["messages"]] if call.route == CHAT else []
     parts = [part for content in contents if isinstance(content, list) for part in content]
     if any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts):
         return "its prompt holds more than text"
@@ -46,7 +47,7 @@ async def continuation(call: Call, detokenize: Detokenize) -> "Continuation":
         if not (text := await _generated_text(sent.prompt_ids, kept, detokenize)).endswith(
             "\ufffd"
         ):
-            unsent = _unsent(text, sent, call.body)
+            unsent = _unsent(text, sent, call)
             return Continuation(call, sent._replace(token_ids=kept), unsent, retracted)
     raise cannot_resume("it broke off inside a character")
 
@@ -56,16 +57,16 @@ async def _generated_text(prompt: Sequence[int], kept: Sequence[int], decode: De
     return (await decode([*context, *kept])).removeprefix(await decode(context))
 
 
-def _unsent(generated: str, sent: Sent, body: Json) -> str:
+def _unsent(generated: str, sent: Sent, call: Call) -> str:
     """The text that vLLM was still holding back: for a stop string, or in one of its parsers."""
-    position = 0
+    body, position = call.body, 0
     for delivered in (sent.reasoning, sent.text):
         if (found := generated.find(delivered, position)) < 0:
             raise cannot_resume("its text cannot be matched with its tokens")
         position = found + len(delivered)
     unsent = generated[position:]
     is_parsed = sent.reasoning or body.get("tools") or not generated.startswith(sent.text)
-    if "messages" not in body or not (is_parsed or (not sent.text and _MARKER.match(unsent))):
+    if call.route != CHAT or not (is_parsed or (not sent.text and _MARKER.match(unsent))):
         return unsent
     if not sent.text and not body.get("tools") and _MARKER.fullmatch(unsent):
         return ""
