@@ -118,10 +118,12 @@ def _step(model: ModelShape, layout: Layout, settings: Settings, kind: DeviceKin
     )
     # The residual, its norm, a layer's output and the sparse selection outlive a layer's own needs.
     held = rows * (3 * hidden + selection)
+    # A torch kernel computes its result aside before copying it into the arena. On a GPU only the
+    # products do, when nothing else is transient.
+    aside = max(sum(part) if kind == "cpu" else max(part) for part in parts)
     return _Need(
         arena=held + max(part.arena for part in parts) + _PADDING_NUMBERS,
-        # A torch kernel computes its result aside before copying it into the arena.
-        transient=max(sum(part) for part in parts) + 3 * rows * hidden + _TORCH_WEIGHT_NUMBERS,
+        transient=aside + 3 * rows * hidden + _TORCH_WEIGHT_NUMBERS,
     )
 
 
@@ -157,8 +159,8 @@ def _attention(
     context = 4 * _TORCH_TILE_TOKENS * len(shard.kv_heads(mixer.kv_heads)) * (key_dim + value_dim)
     in_torch = context + rows * gathered * (4 * _TORCH_TILE_TOKENS + key_dim + 8 * partial)
     exchanged = rows * (gathered * (key_dim + partial) + dcp * own * partial) if dcp > 1 else 0
-    in_kernel = in_torch if kind == "cpu" else GPU_SPLIT_NUMBERS
-    return _Need(rows * own * value_dim + exchanged, max(in_kernel, 2 * exchanged))
+    transient = max(in_torch, 2 * exchanged) if kind == "cpu" else max(GPU_SPLIT_NUMBERS, exchanged)
+    return _Need(rows * own * value_dim + exchanged, transient)
 
 
 def _latent(mixer: LatentAttention, shard: Shard, settings: Settings, kind: DeviceKind) -> _Need:
