@@ -83,7 +83,7 @@ def rate(case: Case, repeats: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kernels", nargs="+", default=[*_native.instruction_sets(), "torch"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(" " * 24 + "".join(f"{choice:>10}" for choice in options.kernels))

@@ -192,7 +192,10 @@ void Exchange::barrier(std::uint64_t call) {
 
 void Exchange::wait_for(std::uint32_t arrivals) {
   std::uint32_t seen;
-  const auto complete = [&] { return std::int32_t((seen = shared->arrivals.load()) - arrivals) >= 0; };
+  const auto complete = [&] {
+    seen = shared->arrivals.load();
+    return std::int32_t(seen - arrivals) >= 0;
+  };
   const auto start = Clock::now();
   while (Clock::now() - start < spin) {
     for (int attempt = 0; attempt < 32; attempt++, relax())

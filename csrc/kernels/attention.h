@@ -72,9 +72,10 @@ inline void merge_attention(const View& partials, const View& out) {
         const float* partial = partials.at(part, row, head);
         const float weight = std::exp(partial[dim] - peak);
         total += weight;
-        for (Index i = 0; i < dim; i += lanes)
-          store(merged + i, fma(splat(weight), load(partial + i, dim - i), load(merged + i, dim - i)),
-                dim - i);
+        for (Index i = 0; i < dim; i += lanes) {
+          const Vec term = load(partial + i, dim - i);
+          store(merged + i, fma(splat(weight), term, load(merged + i, dim - i)), dim - i);
+        }
       }
       float* result = out.at(row, head);
       const float factor = total == 0 ? 0 : 1 / total;

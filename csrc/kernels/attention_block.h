@@ -9,7 +9,7 @@
 
 constexpr Index max_block_queries = 96;
 
-// sums[q] += factors[q × stride + k] × the numbers at `row(k)`, for each `k` below `depth` in turn.
+// sums[q] += factors[q × stride + k] × the numbers at `row(k)`, for each `k` below `depth`.
 template <int count, int vectors, class Rows>
 INLINED void add_products(Vec (&sums)[count][vectors], const float* factors, Index stride,
                           Index depth, Rows row, Fetcher& shared) {
@@ -105,7 +105,9 @@ class AttentionBlock {
   };
 
   // How many tokens the tile at `first` has.
-  Index tokens_from(Index first) const { return std::clamp<Index>(longest - first, 0, tile_tokens); }
+  Index tokens_from(Index first) const {
+    return std::clamp<Index>(longest - first, 0, tile_tokens);
+  }
 
   // How many of this tile's tokens any of `count` queries sees.
   Index seen(Index first, Index count) const {
@@ -124,7 +126,8 @@ class AttentionBlock {
   template <int most, int vectors>
   OUT_OF_LINE void attend_tile(const Index* slots, Index num_next) {
     const Index count = tokens_from(position), groups = ceil_div(size, most);
-    const Index ticks = groups * tile_tokens * (keys.width + values.width) / (vectors * lanes);
+    const Index group_ticks = tile_tokens * (keys.width + values.width) / (vectors * lanes);
+    const Index ticks = transpose_ticks(keys.type, keys.width) + groups * group_ticks;
     Fetcher fetcher(lines.data(), num_next * token_lines, ticks);
     const auto for_each_group = [&](auto kernel) {
       for (Index left = groups, first = 0, share; left > 0; left--, first += share) {
@@ -132,8 +135,9 @@ class AttentionBlock {
         with_constant<most>(share, [&](auto constant) { kernel(constant, first); });
       }
     };
-    keys.read(head, slots, count, widened,
-              [&](const auto& tile) { transpose(tile, count, keys.width, transposed); });
+    keys.read(head, slots, count, widened, [&](const auto& tile) {
+      transpose(tile, count, keys.width, transposed, fetcher);
+    });
     for_each_group([&](auto share, Index first) { score<share, vectors>(first, fetcher); });
     for (Index q = 0; q < size; q++) weigh(q);
     values.read(head, slots, count, widened, [&](const auto& tile) {
@@ -191,10 +195,12 @@ class AttentionBlock {
       float* output = outputs + first * width + i;
       Vec sums[count][vectors];
       UNROLLED for (int q = 0; q < count; q++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[q][v] = load(output + q * width + v * lanes);
+        UNROLLED for (int v = 0; v < vectors; v++)
+          sums[q][v] = load(output + q * width + v * lanes);
       add_products(sums, scores + first * tile_tokens, tile_tokens, end, row, fetcher);
       UNROLLED for (int q = 0; q < count; q++)
-        UNROLLED for (int v = 0; v < vectors; v++) store(output + q * width + v * lanes, sums[q][v]);
+        UNROLLED for (int v = 0; v < vectors; v++)
+          store(output + q * width + v * lanes, sums[q][v]);
     }
   }
 

@@ -2,7 +2,7 @@
 
 constexpr Index tile_tokens = 64;
 
-// Where each token's numbers start. T is float or bfloat16; other formats are widened first.
+// Where each token's numbers start.
 template <class T>
 struct Tile {
   const T* tokens[tile_tokens];
@@ -16,7 +16,7 @@ struct Tile {
   }
 };
 
-// One cache's tiles, as the arithmetic sees them: `width` numbers a token, padded with zeros.
+// One cache's tiles, as the arithmetic reads: float32 or bfloat16, padded with zeros to `width`.
 class TileReader {
  public:
   TileReader(const Cached& cache, Index width_multiple)
@@ -34,9 +34,7 @@ class TileReader {
       return kernel(Tile(numbers.at<BFloat16>(head), numbers.stride[1], slots));
     if (type == numbers.type && dim == width)
       return kernel(Tile(numbers.at(head), numbers.stride[1], slots));
-    const auto copy = [&](auto format) {
-      for (Index t = 0; t < count; t++) widen<decltype(format)>(head, slots[t], room + t * width);
-    };
+    const auto copy = [&](auto format) { widen<decltype(format)>(head, slots, count, room); };
     WITH_FORMAT(numbers.type, copy)
     kernel(Tile(room, width));
   }
@@ -57,54 +55,28 @@ class TileReader {
   const Type type;  // of the tiles that `read` gives
 
  private:
+  // A block of numbers at a time, so that a token's scale is read once.
   template <class T>
-  INLINED void widen(Index head, Index slot, float* out) const {
-    const T* numbers = cache.numbers.at<T>(head, slot);
-    const float* scales = is_scaled<T> ? cache.scales.at(head, slot) : nullptr;
-    const auto scaled = [scales](Vec v, Index i) {
-      return is_scaled<T> ? v * (scales[i / kv_scale_block] * float8_load_factor) : v;
-    };
-    const Index whole = dim / lanes * lanes;
-    for (Index i = 0; i < whole; i += lanes) store(out + i, scaled(load(numbers + i), i));
-    for (Index i = whole; i < width; i += lanes)
-      store(out + i, i < dim ? scaled(load(numbers + i, dim - i), i) : Vec{});
+  OUT_OF_LINE void widen(Index head, const Index* slots, Index count, float* room) const {
+    const Tile tile(cache.numbers.at<T>(head), cache.numbers.stride[1], slots);
+    const Index stride = width;
+    if (dim < width) std::fill_n(room, count * width, 0.0f);
+    for (Index first = 0; first < dim; first += kv_scale_block) {
+      const Index length = std::min(kv_scale_block, dim - first), whole = length / lanes * lanes;
+      const float* scales = cache.scales.at(head, 0, first / kv_scale_block);
+      const Index scale_stride = cache.scales.stride[1];
+      for (Index t = 0; t < count; t++) {
+        const T* numbers = tile.tokens[t] + first;
+        float* out = room + t * stride + first;
+        const float scale = is_scaled<T> ? scales[slots[t] * scale_stride] * float8_load_factor : 1;
+        for (Index i = 0; i < whole; i += lanes) store(out + i, load(numbers + i) * scale);
+        if (whole < length) store(out + whole, load(numbers + whole, length - whole) * scale);
+      }
+    }
   }
 
   const Cached& cache;
 };
-
-// Transposed keys are float32 `[strip, width, strip_tokens]`.
-constexpr Index strip_tokens = 4 * lanes;
-
-inline Index transposed_start(Index token, Index width) {
-  return token / strip_tokens * width * strip_tokens + token % strip_tokens;
-}
-
-// Writes at least `count` tokens.
-template <class T>
-void transpose(const Tile<T>& tile, Index count, Index width, float* transposed) {
-  constexpr int per_word = sizeof(float) / sizeof(T);
-  for (Index first = 0; first < count; first += lanes) {
-    float* out = transposed + transposed_start(first, width);
-    const T* tokens[lanes];
-    std::copy_n(tile.tokens + first, lanes, tokens);
-    for (Index i = 0; i < width; i += 4 * per_word) {
-      Vec words[4];
-      UNROLLED for (int t = 0; t < 4; t++) {
-        Quad quads[lanes / 4];
-        UNROLLED for (int quad = 0; quad < lanes / 4; quad++)
-          __builtin_memcpy(quads + quad, tokens[4 * quad + t] + i, sizeof(Quad));
-        words[t] = join_quads(quads);
-      }
-      transpose_within_quads(words);
-      UNROLLED for (const Vec word : words) {
-        Vec numbers[2] = {word};
-        if constexpr (per_word == 2) split_words(Bits(word), numbers);
-        UNROLLED for (int n = 0; n < per_word; n++, out += strip_tokens) store(out, numbers[n]);
-      }
-    }
-  }
-}
 
 // Fetches `count` cache lines over `ticks` calls, so that memory works all through the arithmetic.
 class Fetcher {
@@ -122,3 +94,45 @@ class Fetcher {
   const std::uintptr_t* lines;
   Index step, progress = 0;
 };
+
+// Transposed keys are float32 `[strip, width, strip_tokens]`.
+constexpr Index strip_tokens = 4 * lanes;
+
+inline Index transposed_start(Index token, Index width) {
+  return token / strip_tokens * width * strip_tokens + token % strip_tokens;
+}
+
+// How often `transpose` ticks for a whole tile: twice for each quad of a vector of tokens.
+inline Index transpose_ticks(Type type, Index width) {
+  return 2 * tile_tokens / lanes * width / (type == Type::bfloat16 ? 8 : 4);
+}
+
+// Writes at least `count` tokens.
+template <class T>
+void transpose(const Tile<T>& tile, Index count, Index width, float* transposed, Fetcher& shared) {
+  Fetcher fetcher = shared;
+  constexpr int per_word = sizeof(float) / sizeof(T);
+  for (Index first = 0; first < count; first += lanes) {
+    float* out = transposed + transposed_start(first, width);
+    const T* tokens[lanes];
+    std::copy_n(tile.tokens + first, lanes, tokens);
+    for (Index i = 0; i < width; i += 4 * per_word) {
+      fetcher.tick();
+      fetcher.tick();
+      Vec words[4];
+      UNROLLED for (int t = 0; t < 4; t++) {
+        Quad quads[lanes / 4];
+        UNROLLED for (int quad = 0; quad < lanes / 4; quad++)
+          __builtin_memcpy(quads + quad, tokens[4 * quad + t] + i, sizeof(Quad));
+        words[t] = join_quads(quads);
+      }
+      transpose_within_quads(words);
+      UNROLLED for (const Vec word : words) {
+        Vec numbers[2] = {word};
+        if constexpr (per_word == 2) split_words(Bits(word), numbers);
+        UNROLLED for (int n = 0; n < per_word; n++, out += strip_tokens) store(out, numbers[n]);
+      }
+    }
+  }
+  shared = fetcher;
+}

@@ -9,7 +9,10 @@ constexpr Index row_block_bytes = 256 << 10;  // of activations, to stay in the 
 constexpr Index stream_ahead_bytes = 4096;  // over all of a tile's panels
 
 // With few rows a tile is wider, to keep enough independent sums and memory reads under way.
-constexpr int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 || registers == 32 ? 2 : 1; }
+constexpr int tile_panels(int rows) {
+  if (rows == 1) return 4;
+  return rows == 2 || registers == 32 ? 2 : 1;
+}
 
 // What a tile asks memory for: with each input, `step` bytes further on from `first`.
 struct Lookahead {
@@ -44,7 +47,8 @@ struct Product {
       if constexpr (is_scaled<T>) {
         end = std::min(depth, (block + 1) * block_size - block_offset);
         UNROLLED for (int p = 0; p < panels; p++)
-          load_pair(scales + ((panel + p * spacing) * blocks + block) * panel_width, factors + 2 * p);
+          load_pair(scales + ((panel + p * spacing) * blocks + block) * panel_width,
+                    factors + 2 * p);
         UNROLLED for (Vec& factor : factors) factor *= float8_load_factor;
       }
       for (; k < end; k++, ahead.first += ahead.step)
@@ -60,16 +64,26 @@ struct Product {
           }
         }
     }
+    if (bias || (panel + (panels - 1) * spacing + 1) * panel_width > width) {
+      UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int p = 0; p < panels; p++)
+          write_with_care(sums[r][2 * p], sums[r][2 * p + 1], row + r, panel + p * spacing);
+      return;
+    }
+    float* results = out + row * out_stride + panel * panel_width;
+    const Index stride = out_stride;
     UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int p = 0; p < panels; p++)
-        write(sums[r][2 * p], sums[r][2 * p + 1], row + r, panel + p * spacing);
+      UNROLLED for (int v = 0; v < 2 * panels; v++)
+        store(results + r * stride + v / 2 * spacing * panel_width + v % 2 * lanes, sums[r][v]);
   }
 
-  OUT_OF_LINE void write(Vec low, Vec high, Index row, Index panel) const {
+  // Adds the bias, and stops at the last feature.
+  OUT_OF_LINE void write_with_care(Vec low, Vec high, Index row, Index panel) const {
     Index feature = panel * panel_width;
+    float* results = out + row * out_stride;
     for (const Vec sum : {low, high}) {
       if (const Index left = width - feature; left > 0)
-        store(out + row * out_stride + feature, bias ? sum + load(bias + feature, left) : sum, left);
+        store(results + feature, bias ? sum + load(bias + feature, left) : sum, left);
       feature += lanes;
     }
   }
@@ -113,7 +127,8 @@ struct Product {
     for (Index first = 0; first < rows; first += block) {
       const Index count = std::min(block, rows - first);
       for (Index panel = 0; panel < part; panel++) sweep<panels>(first, count, panel, part);
-      for (Index panel = part * panels; panel < num_panels; panel++) sweep<1>(first, count, panel, 0);
+      for (Index panel = part * panels; panel < num_panels; panel++)
+        sweep<1>(first, count, panel, 0);
     }
   }
 };

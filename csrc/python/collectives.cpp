@@ -71,7 +71,8 @@ PyObject* late_members(Membership* member) {
 }
 
 // How `x` is cut along `dim`, where member `m` has `sizes[m]`.
-Transfer cut(const Exchange& exchange, const View& x, Index dim, const Sizes& sizes, const View& out) {
+Transfer cut(const Exchange& exchange, const View& x, Index dim, const Sizes& sizes,
+             const View& out) {
   if (dim < 0) dim += x.dims;
   require(0 <= dim && dim < x.dims, "The tensor has no such dimension.");
   require(x.dense_from(0) && out.dense_from(0), "Collectives take contiguous tensors.");

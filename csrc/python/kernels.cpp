@@ -239,7 +239,8 @@ void paged_attention(View query, HeldCached cached_keys, HeldCached cached_value
                   pages - checked, 0, keys.numbers.shape[1] / page_size);
     checked = std::max(checked, pages);
   }
-  attend(query, keys, values, {page_table, sequences, lengths, page_size, {}}, scale, with_lse, out);
+  const Visible visible = {page_table, sequences, lengths, page_size, {}};
+  attend(query, keys, values, visible, scale, with_lse, out);
 }
 
 void sparse_attention(View query, HeldCached cached_keys, HeldCached cached_values, View slots,

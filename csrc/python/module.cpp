@@ -109,7 +109,7 @@ void expect_within(const char* name, const std::int32_t* row, Index count, Index
   for (Index i = 0; i < count; i++)
     if (row[i] < low || row[i] >= end)
       throw std::invalid_argument(std::string(name) + " holds " + std::to_string(row[i]) +
-                                  ", which is out of range: its end is " + std::to_string(end) + ".");
+                                  ", and its range ends before " + std::to_string(end) + ".");
 }
 
 }  // namespace dcp

@@ -32,8 +32,9 @@ void run_member(void* memory, int index) {
     exchange.all_gather(transfer(own, gathered));
     exchange.all_to_all(transfer(own, scattered));
     exchange.all_gather_pair(transfer(own, first), transfer(negated, second));
-    const bool right = sum == Floats(sum.size(), 4 * s + 6) && gathered == all && scattered == all &&
-                       first == all && second == Floats{-s, -s - 1, -s - 2, -s - 3};
+    const bool right = sum == Floats(sum.size(), 4 * s + 6) && gathered == all &&
+                       scattered == all && first == all &&
+                       second == Floats{-s, -s - 1, -s - 2, -s - 3};
     right_results.fetch_add(right, std::memory_order_relaxed);
   }
 }
