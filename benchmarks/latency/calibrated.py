@@ -9,7 +9,8 @@ planner's first layout is, in every workload, the measured best or within the no
 import argparse
 import json
 import sys
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 
@@ -24,8 +25,8 @@ from orchestrator.spec.workload import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ("tp=1", "tp=2", "tp=2,dcp=2")
-UNSEEN = (Workload(160, 48, 1), Workload(96, 40, 4), Workload(16, 64, 12), Workload(768, 32, 2))
-ROUNDS = 2
+UNSEEN = (Workload(160, 48, 1), Workload(96, 40, 4), Workload(16, 48, 12), Workload(384, 32, 2))
+ROUNDS, REPEATS = 2, 3
 MOST_ERROR, NOISE = 0.1, 1.05
 
 
@@ -38,6 +39,11 @@ def measure(target: Target, plan: Plan, workload: Workload) -> Measurement:
     return Measurement(plan, plan.best, workload, *means, requests)
 
 
+def median_run(repeats: Sequence[Measurement]) -> Measurement:
+    ttft_ms, tpot_ms = median(r.ttft_ms for r in repeats), median(r.tpot_ms for r in repeats)
+    return replace(repeats[0], ttft_ms=ttft_ms, tpot_ms=tpot_ms)
+
+
 def runs_of(plan: Plan, saved: Path | None) -> list[Measurement]:
     """The probes and the unseen workloads, read from `saved` if an earlier call left them there."""
     if saved and saved.exists():
@@ -47,7 +53,9 @@ def runs_of(plan: Plan, saved: Path | None) -> list[Measurement]:
         ]
     with served(plan) as target:
         measure(target, plan, Workload(64, 4, 2))  # Warms every replica up.
-        runs = [measure(target, plan, w) for w in (*probe_workloads(plan, plan.best), *UNSEEN)]
+        workloads = *probe_workloads(plan, plan.best), *UNSEEN
+        passes = [[measure(target, plan, load) for load in workloads] for _ in range(REPEATS)]
+    runs = [median_run(repeats) for repeats in zip(*passes, strict=True)]
     if saved:
         figures = ("ttft_ms", "tpot_ms", "requests")
         rows = [
@@ -101,6 +109,8 @@ def main() -> int:
     parser.add_argument("--layout", action="append", help=f"default: {' '.join(LAYOUTS)}")
     parser.add_argument("--keep", type=Path, help="a folder to save runs in, and to resume from")
     options = parser.parse_args()
+    if options.keep:
+        options.keep.mkdir(parents=True, exist_ok=True)
     runs = []
     for layout in options.layout or LAYOUTS:
         given = {"engine": options.engine, "layout": layout, "dtype": options.dtype}

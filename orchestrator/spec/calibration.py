@@ -42,6 +42,7 @@ RANGES = {
     "routing_spread": (0.01, 1.0),
     "draft_acceptance": (0.01, 1.0),
     "admission_steps": (0.01, 100.0),
+    "overlap": (1.0, 8.0),
     "crowding": (1e-3, 100.0),
     "tpot_spread": (1.0, 100.0),
     "ttft_spread": (1.0, 100.0),

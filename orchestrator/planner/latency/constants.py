@@ -36,6 +36,8 @@ class Constants:
     """The same for MLA on GPUs that have only a generic kernel for it."""
     routing_spread: float
     """The share of its experts that a router seems to choose among, since some are popular."""
+    overlap: float
+    """Reading and computing add as this norm: 1 is in turn, and a large one wholly at once."""
     crowding: float
     """Cores share their host's memory: a step grows by this share as the busy cores double."""
 

@@ -34,6 +34,8 @@ class Service:
     """Its decode steps, had no prompt lengthened them."""
     stalled_s: float
     """By how much the others' prompts do."""
+    turns_s: float
+    """How much of that would come before its first token instead, had all arrived at once."""
 
     @property
     def duration_s(self) -> float:
@@ -137,7 +139,7 @@ class Replica:
             queue_s=queue_s,
             limit=self.limit if queue_s else None,
             opening_s=self._opening_burst_s(service) / self._constants.requests_per_client,
-            closing_s=service.stalled_s / 2 / self._constants.requests_per_client,
+            closing_s=service.turns_s / self._constants.requests_per_client,
         )
 
     def open_loop(self, requests_s: float) -> SteadyState:
@@ -200,7 +202,10 @@ class Replica:
         # A request meets each other prompt once: before its own, in the same step, or afterwards.
         stalled_s = max(0.0, others - ahead) * stall_s
         steps_s = self._decode_steps * step_s if self._workload.output_len > 1 else 0.0
-        return Service(running, step_s, prefill_s, stall_s, admission_s, steps_s, stalled_s)
+        turns_s = max(0.0, others / 2 - ahead) * stall_s
+        return Service(
+            running, step_s, prefill_s, stall_s, admission_s, steps_s, stalled_s, turns_s
+        )
 
     def _random(self, running: float) -> _Sharing:
         """Requests end, and so are admitted, at random steps."""
@@ -215,25 +220,33 @@ class Replica:
         return _Sharing(together, lanes, together * min(offered / self._lanes / 2, 1.0))
 
     def _wave(self, running: float) -> _Sharing:
-        """Equal requests that start together end together, so their prompts fill whole steps."""
-        full = min(running, self._lanes * self._per_lane)
-        full_steps, rest = divmod(running, full)
-        together = (full_steps * full**2 + rest**2) / running
-        # Those who arrive during a step of their own wave wait for it.
-        waits = min(1.0, self._constants.admission_steps) * (1 - full / running)
-        return _Sharing(together, min(self._lanes, together), waits * full / self._chunks)
+        """Equal requests that start together end together, and so return as a wave.
+
+        Its first prompt has a step to itself. The others fill the steps after that.
+        """
+        full = self._lanes * self._per_lane
+        full_steps, rest = divmod(running - 1, full)
+        together = (1 + full_steps * full**2 + rest**2) / running
+        # Each arrives during the step before its own, and waits for it.
+        second = min(running - 1, full)
+        ahead = (second + (running - 1 - second) * full) / running / self._chunks
+        ahead *= min(1.0, self._constants.admission_steps)
+        return _Sharing(together, min(self._lanes, together), ahead)
 
     def _opening_burst_s(self, service: Service) -> float:
         """How much longer than the later ones the first requests wait, which all arrive at once."""
         running = service.running
         if running <= 1:
             return 0.0
-        lanes = min(self._lanes, running)
-        tokens = min(self._chunk, self._uncached * running / lanes)
-        first, last = max(1.0, self._uncached / tokens), running * self._uncached / tokens / lanes
-        burst_s = (first + last) / 2 * self._step_s(0.0, tokens, lanes)
+        if self._in_step:
+            burst_s = service.turns_s
+        else:
+            lanes = min(self._lanes, running)
+            tokens = min(self._chunk, self._uncached * running / lanes)
+            steps = (max(tokens, self._uncached) + running * self._uncached / lanes) / tokens / 2
+            burst_s = max(0.0, steps * self._step_s(0.0, tokens, lanes) - service.prefill_s)
         # One front end reads the prompts in turn, while the devices prefill those that it has read.
-        return hypot(max(0.0, burst_s - service.prefill_s), (running - 1) / 2 * self._front_end_s)
+        return hypot(burst_s, (running - 1) / 2 * self._front_end_s)
 
     def _step_s(self, running: float, prefill: float = 0.0, lanes: float = 0.0) -> float:
         """A step of `running` requests, as `lanes` lanes compute `prefill` prompt tokens each."""

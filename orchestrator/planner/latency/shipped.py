@@ -39,6 +39,7 @@ GPU = Constants(
     link_efficiency=0.9,
     link_ceiling_bytes_s=2e12,
     # Assumed
+    overlap=2.0,
     crowding=0.0,
     network_s=2e-05,
     pipeline_efficiency=0.8,
@@ -76,33 +77,52 @@ TPU = replace(
 )
 
 # Efficiencies are of the catalog's nominal core: 10 GB/s and 50 GFLOP/s.
-CPU = replace(
+BUILTIN_CPU = replace(
     GPU,
-    launch_s=0.0,
-    idle_streams=0.0,
-    expert_padding_tokens=0.0,
-    routing_spread=0.8,
-    equal_lengths=True,
+    # Rounded from `python -m benchmarks.latency.calibrated` on two AVX2 cores of an AMD EPYC
     kernel_s=1e-5,
-    weight_read_efficiency=1.5,
-    expert_read_efficiency=1.5,
+    weight_read_efficiency=2.3,
     kv_read_efficiency=1.0,
     activation_efficiency=1.0,
-    matmul_efficiency=1.2,
-    expert_efficiency=1.0,
-    attention_efficiency=0.8,
-    decode_attention_efficiency=0.6,
-    crowding=0.1,
-    collective_s=2e-5,
-    exchange_s=3e-5,
-    network_s=3e-4,
+    matmul_efficiency=1.35,
+    dequantizing_efficiency=1.0,
+    attention_efficiency=0.7,
+    decode_attention_efficiency=0.55,
+    overlap=1.5,
+    crowding=0.15,
+    collective_s=3e-5,
     step_s=1e-3,
-    sequence_s=2e-4,
+    sequence_s=3.5e-4,
     admission_steps=1.0,
+    equal_lengths=True,
+    # Assumed
+    expert_read_efficiency=2.0,
+    expert_efficiency=1.0,
+    expert_padding_tokens=0.0,
+    routing_spread=0.8,
+    idle_streams=0.0,
+    launch_s=0.0,
+    exchange_s=4e-5,
+    network_s=3e-4,
+)
+
+VLLM_CPU = replace(
+    BUILTIN_CPU,
+    # Rounded from the CPU time of vLLM 0.32's eager steps for SmolLM2-135M, on one such core
+    kernel_s=5e-5,
+    weight_read_efficiency=1.0,
+    dequantizing_efficiency=0.12,
+    overlap=2.0,
+    sequence_s=7e-3,
+    # Assumed
+    expert_read_efficiency=1.0,
+    collective_s=1e-4,
 )
 
 
 def shipped_constants(kind: DeviceKind, engine: str) -> Constants:
-    if kind == "gpu":
-        return SGLANG if engine in ("sglang", "lmdeploy") else GPU
-    return TPU if kind == "tpu" else CPU
+    if kind == "cpu":
+        return BUILTIN_CPU if engine == "builtin" else VLLM_CPU
+    if kind == "tpu":
+        return TPU
+    return SGLANG if engine in ("sglang", "lmdeploy") else GPU

@@ -68,8 +68,8 @@ class StepTimer:
         return device_s + constants.step_s + constants.sequence_s * batch.sequences
 
     def _roofline_s(self, read_bytes: float, compute_s: float) -> float:
-        """Reading and computing overlap, though never fully where they are about equal."""
-        return hypot(read_bytes / self.devices.device.memory_bytes_s, compute_s)
+        read_s, norm = read_bytes / self.devices.device.memory_bytes_s, self.constants.overlap
+        return float((read_s**norm + compute_s**norm) ** (1 / norm))
 
     def _compute_s(self, matmuls: Matmuls, tokens: float, efficiency: float) -> float:
         if matmuls.dequantized:

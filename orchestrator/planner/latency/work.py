@@ -234,8 +234,10 @@ def _extra_launches(mixer: Mixer | None) -> int:
 
 
 def _native_flops(device: DeviceType, dtype: DType) -> float | None:
-    """The peak rate in this type, or None if the weights must first be widened to 16 bits."""
-    if dtype == "float32" and device.kind != "cpu":
+    """The peak rate in this type, or None if the weights must first be widened."""
+    if device.kind == "cpu":
+        return device.bf16_flops if dtype == "float32" else None  # AVX2 has only float32.
+    if dtype == "float32":
         return device.bf16_flops / 2
     if BITS[dtype] >= 16:
         return device.bf16_flops

@@ -37,7 +37,7 @@ def simulate(deployment, workload, requests):
     waiting, running, ttfts, tpots = deque(), [], [], []
     now = arrival_s = 0.0
     for _ in range(workload.concurrency or requests):
-        arrival_s += dice.expovariate(workload.request_rate) if workload.request_rate else 0
+        arrival_s += dice.expovariate(workload.request_rate) if workload.request_rate else 1e-9
         waiting.append(request(arrival_s))
     sent = len(waiting)
 

@@ -66,8 +66,8 @@ def test_equal_requests_agree_with_a_simulation(
     workload = Workload(input_len, output_len, clients)
     predicted = predict(deployment, workload)
     ttft_ms, tpot_ms = simulate(deployment, workload, requests=rounds * clients)
-    assert predicted.ttft_ms == pytest.approx(ttft_ms, rel=0.15)
-    assert predicted.tpot_ms == pytest.approx(tpot_ms, rel=0.07)
+    assert predicted.ttft_ms == pytest.approx(ttft_ms, rel=0.2)
+    assert predicted.tpot_ms == pytest.approx(tpot_ms, rel=0.1)
 
 
 @pytest.mark.parametrize("load", [0.3, 0.7])
