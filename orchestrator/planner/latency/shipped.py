@@ -109,13 +109,15 @@ BUILTIN_CPU = replace(
 VLLM_CPU = replace(
     BUILTIN_CPU,
     # Rounded from the CPU time of vLLM 0.32's eager steps for SmolLM2-135M, on one such core
-    kernel_s=5e-5,
-    weight_read_efficiency=1.0,
-    dequantizing_efficiency=0.12,
+    kernel_s=2e-5,
+    weight_read_efficiency=0.47,
+    matmul_efficiency=0.7,
+    dequantizing_efficiency=0.22,
     overlap=2.0,
     sequence_s=7e-3,
     # Assumed
-    expert_read_efficiency=1.0,
+    expert_read_efficiency=0.47,
+    expert_efficiency=0.6,
     collective_s=1e-4,
 )
 
