@@ -36,7 +36,6 @@ def run(flags: dict[str, Any]) -> None:
     )
     _stop_on_signals()
     with contextlib.suppress(KeyboardInterrupt), started as running:
-        _stop_on_signals()  # Ray has put in its own handler for SIGTERM.
         try:
             console.until_ready(running)
             console.announce(endpoint)

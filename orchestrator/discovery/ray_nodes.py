@@ -4,7 +4,9 @@ import logging
 import math
 import os
 import re
+import signal
 import socket
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -101,6 +103,7 @@ def connect(address: str | None, show_logs: bool = False) -> None:
     address = address or os.environ.get("RAY_ADDRESS") or "auto"
     if address != "auto":
         _check_reachable(address)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, namespace=NAMESPACE, logging_level=logging.ERROR, log_to_driver=show_logs)
     except Exception as error:
@@ -108,6 +111,9 @@ def connect(address: str | None, show_logs: bool = False) -> None:
             f"Cannot join the Ray cluster at {address}: {str(error).strip().splitlines()[0]} "
             "Run this on one of its nodes, with the same versions of Ray and Python."
         ) from None
+    if threading.current_thread() is threading.main_thread():
+        # Ray's own handler prints a stack and exits without cleaning up.
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def read_nodes() -> list[Node]:
