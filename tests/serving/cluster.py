@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import psutil
 
 from orchestrator.serving.cluster import private
+from orchestrator.spec.errors import StartError
 
 _REPORT = """
 import json, sys, ray
@@ -26,7 +28,7 @@ class Cluster:
     def __init__(self, env):
         self.env = {**os.environ, **private.ON_LOOPBACK, **private.NO_REPORTS}
         self.env |= private.token_environment() | env
-        self.nodes = {}
+        self.nodes, self._launchers = {}, {}
 
     @classmethod
     @contextmanager
@@ -44,25 +46,35 @@ class Cluster:
         return self.nodes["head"].address
 
     def add(self, name, resources, labels=None, env=None):
-        # Ray gives a node 30 s to start, which many at once can exceed on a small machine.
-        for earlier in list(self.nodes.values())[: max(1, len(self.nodes) - 2)]:
-            earlier.wait_until_up()
+        """Returns while the node starts. Two at a time is all that a small machine can take."""
+        for earlier in list(self.nodes)[: max(1, len(self.nodes) - 1)]:
+            self._until_up(earlier)
         gpus = {"GPU": resources.get("GPU", 0)}
         declared = {
             "RAY_OVERRIDE_RESOURCES": json.dumps(gpus),
             "RAY_OVERRIDE_LABELS": json.dumps({"name": name, **(labels or {})}),
             "NODE_NAME": name,
         }
-        self.nodes[name] = private.PrivateNode(
+        self._launchers[name] = partial(
+            private.PrivateNode,
             self.env | declared | (env or {}),
             {name: count for name, count in resources.items() if name not in gpus},
             head=self.address if self.nodes else None,
             relay_logs=False,
         )
+        self.nodes[name] = self._launchers[name]()
 
     def until_up(self):
-        for node in self.nodes.values():
-            node.wait_until_up()
+        for name in self.nodes:
+            self._until_up(name)
+
+    def _until_up(self, name):
+        """Ray's limit on a node's start is fixed, and a busy machine can miss it."""
+        try:
+            self.nodes[name].wait_until_up()
+        except StartError:
+            self.nodes[name] = self._launchers[name]()
+            self.nodes[name].wait_until_up()
 
     def crash(self, name):
         """As when its power is cut: no process of the node gets to say goodbye."""
