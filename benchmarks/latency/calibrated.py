@@ -25,7 +25,7 @@ from orchestrator.spec.workload import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ("tp=1", "tp=2", "tp=2,dcp=2")
-UNSEEN = (Workload(160, 48, 1), Workload(96, 40, 4), Workload(16, 48, 12), Workload(384, 32, 2))
+UNSEEN = (Workload(128, 40, 1), Workload(64, 36, 6), Workload(20, 40, 10), Workload(320, 32, 2))
 ROUNDS, REPEATS = 2, 3
 MOST_ERROR, NOISE = 0.1, 1.05
 
