@@ -9,6 +9,7 @@ import statistics
 import time
 
 import aiohttp
+import psutil
 
 from tests import components
 from tests.serving.server import Server
@@ -49,12 +50,23 @@ async def compare(url: str, socket_path: str) -> None:
             )
 
 
+def seconds_to_fail(server: Server) -> None:
+    """Of a stream that cannot be resumed, and so need not wait for the replacement."""
+    chunks = server.events(prompt="a", max_tokens=900, ignore_eos=True, presence_penalty=0.1)
+    next(chunks)
+    killed_s = time.perf_counter()
+    psutil.Process(server.ready_replicas[0]["ranks"][0]["pid"]).kill()
+    assert "error" in list(chunks)[-1]
+    print(f"a killed worker's stream got its error after {time.perf_counter() - killed_s:.1f} s")
+
+
 def main() -> None:
     engine = ("--engine", "vllm", "--vllm-bin", components.vllm_environment() / "bin" / "vllm")
     sizes = ("--devices", "1xcpu", "--dtype", "float32", "--max-num-seqs", max(REPEATS))
     with Server.start(components.SMOLLM, *engine, *sizes, "--max-model-len", 1024) as server:
         command = next(one.cmdline() for one in server.processes() if "--uds" in one.cmdline())
         asyncio.run(compare(server.url, command[command.index("--uds") + 1]))
+        seconds_to_fail(server)
 
 
 if __name__ == "__main__":

@@ -111,10 +111,12 @@ class TestSmolLM(ApiSuite):
         next(grammar)
         streams = [server.events(route, **body) for route, body in calls]
         begun = [[next(stream) for _ in range(10)] for stream in streams]
-        psutil.Process(server.ready_replicas[0]["ranks"][0]["pid"]).kill()
+        (doomed,) = server.ready_replicas
+        psutil.Process(doomed["ranks"][0]["pid"]).kill()
 
         assert "follows a grammar" in list(grammar)[-1]["error"]["message"]
-        assert not server.is_ready(), "an error must not wait for the new replica"
+        ready = {replica["id"] for replica in server.ready_replicas}
+        assert ready <= {doomed["id"]}, "an error must not wait for the new replica"
         resumed = [summary([*head, *rest]) for head, rest in zip(begun, streams, strict=True)]
         assert resumed == undisturbed
         server.until_idle()
