@@ -23,6 +23,7 @@ FIGURES: dict[str, Figure] = {
     "TPOT ms": lambda summary: summary.tpot_ms.mean,
     "TTFT ms": lambda summary: summary.ttft_ms.mean,
     "later-turn TTFT ms": lambda summary: summary.later_ttft_ms.mean,
+    "% cached": lambda summary: 100 * summary.cached_fraction,
     "seconds": lambda summary: summary.duration_s,
 }
 

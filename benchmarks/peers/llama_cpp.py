@@ -48,7 +48,7 @@ WORKS = {
         Agents(agents=4, turns=4, input_len=3712, turn_len=64, output_len=32),
         "turns/s",
         1.5,
-        f"tp={TP}",
+        f"tp={TP},dcp={TP}",
         LlamaSettings(),
     ),
 }

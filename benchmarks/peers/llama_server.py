@@ -49,11 +49,14 @@ class Llama:
         if not path.exists():
             draft = path.with_suffix(".part")
             converter = [sys.executable, self.build / "source/convert_hf_to_gguf.py"]
-            subprocess.run(
+            converted = subprocess.run(
                 [*converter, self.checkpoint, "--outtype", weights, "--outfile", draft],
                 env=os.environ | {"PYTHONPATH": str(self.build / "converter")},
-                check=True,
+                capture_output=True,
+                text=True,
             )
+            if converted.returncode:
+                raise SystemExit(f"The checkpoint was not converted.\n{converted.stderr}")
             draft.rename(path)
         return path
 

@@ -48,7 +48,7 @@ def main() -> int:
                     runs.setdefault((name, *setup), []).append(run)
 
     print(f"A small hybrid model on {harness.machine()}, median of {options.repeats}")
-    figures = ("output tok/s", "turns/s", "TPOT ms", TTFT)
+    figures = ("output tok/s", "turns/s", "TPOT ms", TTFT, "% cached")
     table = [["Load", "Layout", "max_num_seqs", *figures]]
     for (name, layout, cap), same in runs.items():
         seqs = cap or f"{plans[layout, cap].best.settings.max_num_seqs}, the planner's"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from transformers.utils.logging import disable_progress_bar
 
 from tests.engine.checkpoints import random_model
 
@@ -47,5 +48,6 @@ def save_hybrid(folder: Path) -> Path:
 
 
 def _saved(model: torch.nn.Module, folder: Path) -> Path:
+    disable_progress_bar()
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder

@@ -74,6 +74,7 @@ def main() -> int:
         with served(api.plan(model, "2xcpu", layout="tp=2,dcp=2", **settings)) as target:
             harness.clean_run(target, Fixed(32, 8, 8, 8))
             for load in loads * options.repeats:
+                harness.say(str(load))
                 with noting_growth(target, growths[load]):
                     runs[load].append(harness.clean_run(target, load))
 

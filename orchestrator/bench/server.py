@@ -76,4 +76,6 @@ def _cause(output: Iterable[str]) -> str:
     lines = [line for line in output if line.strip()]
     errors = [place for place, line in enumerate(lines) if line.startswith(_ERROR_PREFIX)]
     ending = lines[errors[-1] if errors else -1 :]
-    return " ".join(map(one_line, ending[:5])).removeprefix(_ERROR_PREFIX)
+    if len(ending) > 3:
+        ending = [ending[0], "...", ending[-1]]  # A quoted log tells its cause last.
+    return " ".join(map(one_line, ending)).removeprefix(_ERROR_PREFIX)
