@@ -4,12 +4,14 @@ import os
 import re
 import shutil
 import ssl
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from orchestrator.serving.cluster.private import free_port
 from orchestrator.serving.guarded import GuardedProcess, scratch_folder
+from orchestrator.spec.units import GIB
 from tests import components
 from tests.deploy import compose
 from tests.deploy.tools import ROOT, attempt, output
@@ -21,25 +23,39 @@ DOCKERFILE = ROOT / "deploy" / "Dockerfile.cpu"
 
 
 @pytest.fixture(scope="module")
-def buildah():
+def folder():
+    """Layers are written and deleted several times over, which is much quicker in memory."""
+    is_usable = not os.statvfs("/dev/shm").f_flag & (os.ST_NOEXEC | os.ST_NODEV)
+    has_room = shutil.disk_usage("/dev/shm").free > 16 * GIB
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if is_usable and has_room else None) as path:
+        Path(path).chmod(0o755)
+        yield Path(path)
+
+
+@pytest.fixture(scope="module")
+def buildah(folder):
     if os.geteuid() or not (shutil.which("buildah") and shutil.which("mmdebstrap")):
         components.missing("Building the image needs root, buildah and mmdebstrap.")
-    folder = scratch_folder()
-    command = ["buildah", f"--root={folder}/images", f"--runroot={folder}/run"]
+    command = [
+        "env",
+        f"TMPDIR={folder}",
+        "buildah",
+        f"--root={folder}/images",
+        f"--runroot={folder}/run",
+    ]
     has_overlay = attempt(*command, "--storage-driver=overlay", "info").returncode == 0
     command.append(f"--storage-driver={'overlay' if has_overlay else 'vfs'}")
     yield command
     attempt(*command, "rm", "--all")
     attempt("umount", folder / "images" / "overlay")
-    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")
-def image(buildah, tmp_path_factory):
+def image(buildah, folder):
     """No registry is asked: the base is the Debian release that the Dockerfile names."""
     release = re.search(r"ARG BASE=\S+/debian:(\w+)-slim", DOCKERFILE.read_text())[1]
-    files = tmp_path_factory.mktemp("base") / "base.tar"
-    output("mmdebstrap", "--quiet", "--variant=minbase", release, files)
+    files = folder / "base.tar"
+    output("env", f"TMPDIR={folder}", "mmdebstrap", "--quiet", "--variant=minbase", release, files)
     empty = output(*buildah, "from", "scratch").strip()
     output(*buildah, "add", empty, files, "/")
     output(*buildah, "commit", "--rm", empty, "localhost/base")
