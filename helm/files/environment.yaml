@@ -2,6 +2,9 @@
 HOME: /home/orchestrator
 HF_HOME: /cache/huggingface
 VLLM_CACHE_ROOT: /cache/vllm
+PYTHONUNBUFFERED: "1"
+# Ray would run the ranks at a lower priority than its own daemons.
+RAY_worker_niceness: "0"
 
 # Nothing reports home. `ray start` posts one report even with statistics off.
 HF_HUB_DISABLE_TELEMETRY: "1"

@@ -10,7 +10,8 @@ from pathlib import Path
 import httpx
 from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
 
-from orchestrator.serving.cluster.private import NO_REPORTS, free_port
+from orchestrator.serving.cluster import private
+from orchestrator.serving.cluster.private import free_port
 from orchestrator.serving.guarded import GuardedProcess, scratch_folder
 from tests.deploy import kuberay
 
@@ -28,7 +29,7 @@ class Pod:
             for one in self._container["env"]
             if (value := one.get("value"))
         }
-        assert NO_REPORTS.items() <= own.items()
+        assert private.NO_REPORTS.items() <= own.items()
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         self.env = {**os.environ, **own, **given_env, "PATH": path}
         local = [
@@ -38,10 +39,11 @@ class Pod:
         ]
         steps = list(self._container.get("args", ()))
         if "--head" in flags:
-            local.append(f"--temp-dir={root}")
+            local += [f"--temp-dir={root}", f"--ray-client-server-port={free_port()}"]
             # Should the chart stop making this file, Ray would ask cloud metadata servers.
             steps.append("test -f ~/ray_bootstrap_config.yaml")
-        start = shlex.join(["ray", "start", "--block", *kuberay.start_flags(group), *flags, *local])
+        ray = ["ray"] if "--head" in flags else [sys.executable, "-c", private._JOIN_ON_LOOPBACK]
+        start = shlex.join([*ray, "start", "--block", *kuberay.start_flags(group), *flags, *local])
         self.process = GuardedProcess(["bash", "-c", " && ".join([*steps, start])], self.env, root)
 
     @property
@@ -69,7 +71,7 @@ class RayCluster:
         self._env = env | {
             "RAY_AUTH_MODE": self._spec["authOptions"]["mode"],
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            **private.ON_LOOPBACK,
         }
 
     def __enter__(self):

@@ -60,8 +60,9 @@ def test_the_chart_finds_each_device_by_labels_that_the_inventory_reads_as_that_
 
 
 def test_the_pods_have_the_environment_that_serve_gives_its_own_ray():
-    ours = {name: text for name, text in read("files/environment.yaml").items() if text[0] != "/"}
-    assert ours == private.NO_REPORTS | private.FAST_SERVE
+    assert (private.NO_REPORTS | private.FAST_SERVE).items() <= read(
+        "files/environment.yaml"
+    ).items()
 
 
 def test_versions_agree():

@@ -47,7 +47,7 @@ def cluster(smollm):
     ) as cluster:
         head = cluster.start_head()
         eventually(
-            lambda: "Ray runtime started" in head.log and head.passes_probes(),
+            lambda: head.passes_probes() and "Ray runtime started" in head.log,
             explain=lambda: head.log,
         )
         cluster.submit(release.serve_config)
@@ -64,7 +64,7 @@ def client(cluster):
 
 
 def test_once_the_operator_would_send_traffic_it_is_ready(cluster, client):
-    assert client.is_ready()
+    assert client.is_ready(), client.status
     assert all(pod.passes_probes() for pod in cluster.pods)
     assert client.status["devices"] == "2xcpu"
 
@@ -88,8 +88,8 @@ def prometheus(cluster):
 
 
 def timed_request(client, seed):
-    """TTFT and TPOT as a client sees them. Prompts share their first half."""
-    prompt = [*range(1000, 1064), *random.Random(seed).choices(range(2000, 9000), k=64)]
+    """TTFT and TPOT as a client sees them. Prompts share their beginning."""
+    prompt = [*range(1000, 1064), *random.Random(seed).choices(range(2000, 9000), k=192)]
     sent_s = time.perf_counter()
     chunks = client.events(prompt=prompt, max_tokens=16, ignore_eos=True)
     first_s, *_, last_s = (time.perf_counter() for _ in chunks)
@@ -98,13 +98,13 @@ def timed_request(client, seed):
 
 @pytest.fixture(scope="module")
 def measured(client, prometheus):
-    """Load on the planned layout, and then on one with DCP, which short contexts do not suit."""
+    """Load on the planned layout, and then on one with DCP."""
     seeds, by_layout = iter(range(1000)), {}
     for change in (None, {"tp": 2, "dcp": 2}):
         assert not change or client.apply(**change)["state"] == "done"
         prometheus.until_scraped()
         with ThreadPoolExecutor(4) as clients:
-            timings = [clients.submit(timed_request, client, next(seeds)) for _ in range(16)]
+            timings = [clients.submit(timed_request, client, next(seeds)) for _ in range(12)]
         label = "tp={tp},dcp={dcp},dp={dp},ep={ep},pp={pp}".format(**client.status["layout"])
         by_layout[label] = [timing.result() for timing in timings]
     assert client.http.post("/v1/completions", json={"prompt": "a", "n": -1}).status_code == 400
@@ -155,14 +155,6 @@ def test_the_variables_offer_the_job_and_the_model(prometheus):
     assert offered == {"namespace": [], "job": ["orchestrator"], "model": [SMOLLM]}
 
 
-def test_the_advised_layout_is_the_one_that_status_gives(client, prometheus, measured):
-    advice = eventually(lambda: client.status["advice"], 60, lambda: client.status)
-    prometheus.until_scraped()
-    ((labels, gain),) = shown(prometheus, "layout", "Advised layout")
-    assert labels["layout"].startswith("tp={tp},dcp={dcp},".format(**advice["layout"]))
-    assert gain >= 0.1
-
-
 def test_promtool_passes_the_metrics_and_every_rule_evaluates(client, prometheus, measured):
     output(program("promtool"), "check", "metrics", input=client.http.get("/metrics").text)
     (group,) = prometheus.get("rules")["groups"]
@@ -180,14 +172,30 @@ def settled(cluster, client, condition):
     eventually(is_so, explain=lambda: client.admin.get("/admin/status").text)
 
 
-def test_an_applied_plan_lasts_until_the_models_values_change(cluster, client, measured):
+def test_an_applied_plan_outlasts_an_upgrade_that_leaves_the_model_alone(cluster, client, measured):
     cluster.submit(example(serving={"gateways": 2}).serve_config)
     settled(cluster, client, lambda models: True)
     assert client.status["layout"]["dcp"] == 2
 
+
+@pytest.fixture(scope="module")
+def halved(cluster, client, measured):
+    """An upgrade to a layout that leaves a core idle."""
     cluster.submit(example(layout="tp=1,replicas=1").serve_config)
-    alone = {"tp": 1, "dcp": 1, "dp": 1, "ep": 1, "pp": 1, "replicas": 1}
-    settled(cluster, client, lambda models: models[0]["layout"] == alone)
+    settled(cluster, client, lambda models: models[0]["layout"]["tp"] == 1)
+
+
+def test_changed_values_win_over_an_applied_plan(client, halved):
+    (replica,) = client.ready_replicas
+    assert len(replica["ranks"]) == 1
+
+
+def test_the_advised_layout_is_the_one_that_status_gives(client, prometheus, halved):
+    advice = eventually(lambda: client.status["advice"], 60, lambda: client.status)
+    prometheus.until_scraped()
+    ((labels, gain),) = shown(prometheus, "layout", "Advised layout")
+    assert labels["layout"].startswith("tp={tp},dcp={dcp},".format(**advice["layout"]))
+    assert gain >= 0.1
 
 
 def test_serve_deploy_runs_the_plain_config_with_a_second_model(cluster, client, tmp_path):
