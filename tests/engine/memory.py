@@ -17,5 +17,5 @@ def peak_workspace_bytes(replica, prompts, max_tokens):
             replica.engine.step()
         events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
-        transient = max(transient, *accumulate(event.nbytes() for event in events))
+        transient = max(transient, *accumulate((event.nbytes() for event in events), initial=0))
     return replica.rank0.workspace.nbytes + replica.rank0.batch.nbytes + transient
