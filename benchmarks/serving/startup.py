@@ -10,7 +10,8 @@ from tests import components
 from tests.serving.server import Server
 
 REPEATS = 3
-FLAGS = ("--devices", "2xcpu", "--layout", "tp=2,dcp=2")
+# How much of a large KV cache is resident cannot be told from outside, so it is kept small.
+FLAGS = ("--devices", "2xcpu", "--layout", "tp=2,dcp=2", "--kv-cache-bytes", "16MiB")
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
             server.complete("Once upon a time", 32)
             memory = [process.memory_full_info() for process in server.processes()]
     print(f"ready after {statistics.median(seconds):.1f} s (median of {REPEATS})")
-    print(f"{len(memory)} processes, with the little of the KV cache that has been touched:")
+    print(f"{len(memory)} processes, with 16 MiB of KV cache a rank:")
     print(f"  {sum(one.pss for one in memory) / 1e9:.2f} GB, shared pages counted once (PSS)")
     print(f"  {sum(one.rss for one in memory) / 1e9:.2f} GB, counted in each process (RSS)")
 
