@@ -39,12 +39,14 @@ def main() -> int:
             plan = api.plan(model, "2xcpu", layout=layout, kv_cache_bytes=KV_CACHE_BYTES, **lengths)
             targets[layout] = servers.enter_context(served(plan))
         kv_tokens = {name: harness.replicas_of(t)[0]["kv_tokens"] for name, t in targets.items()}
+        harness.say(f"KV tokens: {kv_tokens}. Prefilling.")
         for context in contexts:
-            harness.say(f"{context:,} tokens")
             load = Fixed(context, OUTPUT_LEN, requests=1, cached_fraction=1)
             for layout, target in list(targets.items()) * options.repeats:
                 run = harness.clean_run(target, load, seed=0)
                 runs.setdefault((context, layout), []).append(run)
+            tpots = (with_range(runs[context, layout], "TPOT ms") for layout in targets)
+            harness.say(f"{context:,} tokens: {' and '.join(tpots)} ms")
 
     def ratio(context: int) -> float:
         return middle(runs[context, SHARDED], "TPOT ms") / middle(runs[context, PLAIN], "TPOT ms")

@@ -45,11 +45,11 @@ WORKS = {
         Fixed(32, 128, requests=16, concurrency=16), "output tok/s", 1.5, "tp=1", LlamaSettings()
     ),
     "agents": Work(
-        Agents(agents=4, turns=4, input_len=3712, turn_len=64, output_len=32),
+        Agents(agents=2, turns=3, input_len=3808, turn_len=64, output_len=32),
         "turns/s",
         1.5,
         f"tp={TP},dcp={TP}",
-        LlamaSettings(),
+        LlamaSettings(slots=1),
     ),
 }
 LAYOUTS = ("tp=1", f"tp={TP}", f"tp={TP},dcp={TP}")
@@ -137,7 +137,7 @@ def main() -> int:
         for seed in range(options.repeats):
             for server, own in zip(servers, runs, strict=True):
                 own.append(measure(server, work, seed))
-            say(f"  {' and '.join(f'{middle(own[-1:], work.figure):.3g}' for own in runs)}")
+                say(f"  {middle(own[-1:], work.figure):.3g} {work.figure}")
         table += rows(name, work, *runs, verdicts)
     harness.print_table(table)
     return verdicts.exit_status

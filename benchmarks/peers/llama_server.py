@@ -24,7 +24,7 @@ class LlamaSettings:
     """`slots` is how many requests run at once; None gives each client one."""
 
     weights: str = "f16"
-    flash_attention: str = "off"
+    flash_attention: str = "on"
     slots: int | None = None
     unified_kv: bool = False
     micro_batch: int = 512

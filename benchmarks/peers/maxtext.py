@@ -42,10 +42,10 @@ def main() -> int:
             targets[layout, cap] = servers.enter_context(served(plans[layout, cap]))
         for seed in range(options.repeats):
             for name, load in LOADS.items():
-                harness.say(f"Repeat {seed + 1}, {name} load")
                 for setup, target in targets.items():
                     run = harness.clean_run(target, load, seed=2 * seed + load.groups)
                     runs.setdefault((name, *setup), []).append(run)
+                    harness.say(f"{name} load, {setup}: {middle([run], TTFT):,.0f} {TTFT}")
 
     print(f"A small hybrid model on {harness.machine()}, median of {options.repeats}")
     figures = ("output tok/s", "turns/s", "TPOT ms", TTFT, "% cached")

@@ -13,7 +13,7 @@ _SHARED = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 ONE_KV_HEAD = _SHARED | {
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 2,
     "hidden_size": 256,
     "intermediate_size": 512,
     "num_attention_heads": 4,
