@@ -9,7 +9,7 @@ from orchestrator.bench import Fixed, run_load
 from tests.components import SMOLLM
 from tests.serving.server import Server
 
-PLACES, SHED_TTFT_MS, SECONDS = 8, 2000, 30
+PLACES, SHED_TTFT_MS, SECONDS = 8, 2000, 20
 LENGTHS = {"input_len": 32, "output_len": 16}
 FLAGS = ("--devices", "1xcpu", "--max-num-seqs", PLACES, "--shed-ttft-ms", SHED_TTFT_MS)
 
@@ -17,10 +17,11 @@ FLAGS = ("--devices", "1xcpu", "--max-num-seqs", PLACES, "--shed-ttft-ms", SHED_
 def main() -> None:
     with Server.start(SMOLLM, *FLAGS) as server:
         full_batch = Fixed(**LENGTHS, requests=8 * PLACES, concurrency=PLACES)
-        sustainable = run_load(server.url, full_batch).summary.turns_s
+        # The first run also pays for touching the engine's memory.
+        sustainable = max(run_load(server.url, full_batch).summary.turns_s for _ in range(2))
         print(f"sustainable: {sustainable:.2f} requests/s; --shed-ttft-ms {SHED_TTFT_MS}")
         print("load  goodput/s  shed  other errors  p95 TTFT ms  p50 refusal ms  GB beside ranks")
-        for times in (1, 2, 3, 3):
+        for times in (1, 2, 3):
             rate = times * sustainable
             load = Fixed(**LENGTHS, requests=round(rate * SECONDS), request_rate=rate)
             run = run_load(server.url, load, ttft_ms=SHED_TTFT_MS)

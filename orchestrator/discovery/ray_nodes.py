@@ -142,7 +142,7 @@ def read_pools(address: str | None) -> list[DevicePool]:
 
 def pools_of(nodes: Sequence[Node]) -> list[DevicePool]:
     """Alternatives, which may overlap. Cores count only in a cluster without accelerators."""
-    gpu_nodes, tpu_nodes = ([node for node in nodes if node.devices(k)] for k in ("gpu", "tpu"))  # type: ignore[arg-type]
+    gpu_nodes, tpu_nodes = ([node for node in nodes if node.devices(k)] for k in ("gpu", "tpu"))
     pools = [*_gpu_pools(gpu_nodes), *_tpu_pools(tpu_nodes)]
     if not gpu_nodes and not tpu_nodes:
         pools = _cpu_pools(nodes)

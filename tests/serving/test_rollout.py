@@ -153,3 +153,14 @@ async def test_a_replica_leaves_a_draining_node_once_there_is_room(world):
     world.hosts = {"b": 8}
     await world.look_after()
     assert world.events == [2, -2]
+
+
+async def test_a_start_that_breaks_off_is_not_over_until_a_replica_is_ready(world, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(rollout, "read_nodes", lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            await world.start({"a": 2}, "2xH100", "tp=2")
+    world.steward.change = steward.Change(0, "tp=2", "failed")
+    assert world.steward.is_starting
+    await world.look_after()
+    assert world.fleet.ready and not world.steward.is_starting

@@ -25,7 +25,7 @@ def claim(local_rank: int) -> torch.device:
 @cache
 def properties(device: torch.device) -> Properties:
     found = torch.cuda.get_device_properties(device)
-    return Properties(found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Properties(found.multi_processor_count, found.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def to_host(x: Tensor) -> Tensor:

@@ -53,7 +53,8 @@ class Fleet:
                 self.fail(slot.vanished(), now_s)
             elif record.state == "ready":
                 self.doubt(slot.record.id)
-                slot.record, slot.relieved = None, slot.record.id
+                slot.relieved = slot.record.id
+                slot.record = None
             else:
                 return
         before = slot.record

@@ -91,6 +91,12 @@ class Steward:
         self._begin(self._move_to(options, count))
         return self.change
 
+    @property
+    def is_starting(self) -> bool:
+        """A start that broke off without a verdict is taken up again, so that counts too."""
+        is_first_start = self.change.number == 0 and self.change.state == "running"
+        return is_first_start or not (self.fleet.ready or self.halted)
+
     def with_plan(self, plan: Plan) -> ModelOptions:
         options = self.fleet.options
         return replace(options, replica=replace(options.replica, plan=plan))

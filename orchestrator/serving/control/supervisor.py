@@ -92,9 +92,9 @@ class Supervisor:
     async def started(self) -> str | None:
         """Waits for every model's first start. Returns why one has no replica, if so."""
         for steward in list(self._stewards.values()):
-            while steward.change.number == 0 and steward.change.state == "running":
+            while steward.is_starting:
                 await asyncio.sleep(_IDLE_TICK_S)
-            if steward.halted and not steward.fleet.ready:
+            if not steward.fleet.ready:
                 return f"{steward.fleet.options.name}: {steward.halted}"
         return None
 
