@@ -28,7 +28,7 @@ class Link:
     """One replica, which answers each request with `pieces()`."""
 
     def __init__(self, pieces):
-        self.open_requests, self.attempts, self.opened = {}, 0, []
+        self.open_requests, self.attempts, self.opened, self.joins = {}, 0, [], 0
         self.supervisor = SimpleNamespace(release=SimpleNamespace(remote=lambda _: None))
         self.is_reachable, self._pieces = True, pieces
         self.feeds = Feeds()
@@ -55,8 +55,10 @@ class Link:
         async for delivery in self.opened[-1].deliveries():
             yield delivery
 
-    async def _join(self, _, name, order):
-        self.opened[-1].add(name, self._pieces())
+    async def _join(self, _, orders):
+        self.joins += 1
+        for name in orders:
+            self.opened[-1].add(name, self._pieces())
         return True
 
 
@@ -95,7 +97,7 @@ async def test_concurrent_requests_share_one_feed():
     link = answering(TOKEN, TOKEN, END)
     responses = await asyncio.gather(*(post(link) for _ in range(20)))
     assert {response.content for response in responses} == {TOKEN.data * 2 + END.data}
-    assert len(link.opened) == 1
+    assert (len(link.opened), link.joins) == (1, 1)
 
 
 async def test_an_error_is_json_before_a_stream_and_its_last_event_within_one():

@@ -64,6 +64,9 @@ class _Feed:
         self._replica = replica
         self._name = name
         self._has_answered = asyncio.Event()
+        self._orders: dict[str, Order] = {}
+        self._next_join: asyncio.Task[object] | None = None
+        self._joining = asyncio.Lock()
         self._reader = asyncio.create_task(self._read(order, inbox))
         self._reader.add_done_callback(lambda _: self._has_answered.set())
 
@@ -73,11 +76,13 @@ class _Feed:
         if not self.inboxes or self._reader.done():
             return False
         self.inboxes[name] = inbox
-        asked = asyncio.ensure_future(self._ask("join", name, order))
+        self._orders[name] = order
+        asked = self._next_join = self._next_join or asyncio.create_task(self._send_orders())
         await asyncio.wait([asked, self._reader], return_when=asyncio.FIRST_COMPLETED)
+        is_taken = asked.result() if asked.done() and not asked.cancelled() else None
+        inbox.has_begun |= is_taken is True
         # After a loss there is no telling whether it had begun.
-        is_refused = self._reader.result() if self._reader.done() else asked.result() is False
-        inbox.has_begun |= asked.done() and asked.result() is True
+        is_refused = self._reader.result() if self._reader.done() else is_taken is False
         asked.cancel()
         if is_refused and not inbox.closed.done():
             del self.inboxes[name]
@@ -93,6 +98,12 @@ class _Feed:
             await self._ask("abort", name)
         else:
             self._reader.cancel()
+
+    async def _send_orders(self) -> object:
+        """A call costs milliseconds, so orders that arrive during one share the next."""
+        async with self._joining:
+            orders, self._orders, self._next_join = self._orders, {}, None
+            return await self._ask("join", orders)
 
     async def _ask(self, method: str, *arguments: object) -> object:
         try:

@@ -89,10 +89,12 @@ class Replica:
         finally:
             del self._feeds[name]
 
-    async def join(self, feed: str, name: str, order: Order) -> bool:
-        if feed in self._feeds:
+    async def join(self, feed: str, orders: dict[str, Order]) -> bool:
+        if feed not in self._feeds:
+            return False
+        for name, order in orders.items():
             self._feeds[feed].add(name, self._answer(order))
-        return feed in self._feeds
+        return True
 
     async def abort(self, feed: str, name: str) -> None:
         if feed in self._feeds:
