@@ -14,6 +14,7 @@ from tests.deploy import chart, mixed_cluster
 from tests.deploy.control_plane import ControlPlane
 from tests.deploy.tools import output, program
 
+TARGET_S = 5
 RUNS = 5
 READ = "from orchestrator.discovery.kubernetes import read_pools; read_pools()"
 
@@ -39,6 +40,8 @@ def main() -> None:
         medians.append(statistics.median(times_s))
         print(f"{name}: median {medians[-1]:.2f} s, slowest {max(times_s):.2f} s of {RUNS}")
     print(f"inventory / kubectl: {medians[0] / medians[1]:.2f}")
+    if medians[0] >= TARGET_S:
+        sys.exit(f"The target of {TARGET_S} s is missed.")
 
 
 if __name__ == "__main__":

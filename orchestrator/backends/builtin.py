@@ -44,6 +44,10 @@ def model_refusal(model: ModelShape) -> str | None:
             f"the built-in engine does not run {model.architecture} ({model.model_type}); "
             f"it runs {', '.join(MODEL_TYPES)}. Use one of those, or --engine vllm"
         )
+    if model.rope_type not in ("default", "linear", "llama3", "yarn"):
+        return f"the built-in engine has no rope_type {model.rope_type}; use --engine vllm"
+    if model.activation not in ("silu", "swish"):
+        return f"the built-in engine has no hidden_act {model.activation}; use --engine vllm"
     for stack in model.layers, model.mtp_layers:
         first = stack[0].mixer if stack else None
         if isinstance(first, LatentAttention) and first.top_k and not first.indexer:

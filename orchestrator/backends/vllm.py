@@ -68,6 +68,14 @@ class Vllm(External):
         super().check(settings)
         if settings.dtype == "fp16" and self.model.model_type in vllm_models.NO_FLOAT16:
             raise BadInputError(f"vLLM refuses fp16 for {self.model.model_type}. Use --dtype bf16.")
+        stored = self.model.quantization
+        if stored and stored.method == "mxfp4" and settings.dtype != "bf16":
+            raise BadInputError("vLLM runs MXFP4 only with --dtype bf16, on devices that have it.")
+        if stored and stored.act_order and self.version >= (0, 32):
+            raise BadInputError(
+                "vLLM no longer runs checkpoints quantized in activation order (desc_act or "
+                "actorder). Use one quantized without it."
+            )
         drafts = len(self.model.mtp_layers)
         if settings.speculative_tokens > drafts and settings.speculative_tokens % drafts:
             raise BadInputError(

@@ -9,7 +9,10 @@ from orchestrator.discovery.config_fields import Fields
 from orchestrator.spec.dtypes import DType
 from orchestrator.spec.model import Attention, Experts, Layer, Part, Quantization
 
-_EXCLUSIONS = ("modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers", "exclude")
+_EXCLUSIONS = (
+    *("modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers", "exclude"),
+    "llm_int8_skip_modules",
+)
 _INTEGERS: dict[int, DType] = {4: "int4", 8: "int8"}
 _FLOATS: dict[int, DType] = {4: "fp4", 8: "fp8"}
 _MX_GROUP = 32
@@ -83,7 +86,9 @@ def _weights_format(section: Fields) -> Quantization:
         return Quantization(method, _FLOATS[int(method[-1])], group=_MX_GROUP)
     if method in ("gptq", "awq", "auto-round", "auto_round"):
         dtype = _of_width(section, _INTEGERS, "bits", "w_bit")
-        return Quantization(method, dtype, group=_group(section))
+        group = _group(section)
+        act_order = bool(group) and section.values.get("desc_act") is True
+        return Quantization(method, dtype, group=group, act_order=act_order)
     if method == "bitsandbytes":
         small = section.flag("load_in_4bit")
         return Quantization(method, "int4", group=64) if small else Quantization(method, "int8")
@@ -115,7 +120,9 @@ def _compressed_tensors(section: Fields) -> Quantization:
         types = _FLOATS if weights.text("type") == "float" else _INTEGERS
         dtype = _of_width(weights, types, "num_bits")
         block = _block(weights, "block_structure")
-        formats.append(Quantization("compressed-tensors", dtype, block, _group(weights)))
+        group = _group(weights)
+        act_order = bool(group) and weights.values.get("actorder") in (True, "group", "dynamic")
+        formats.append(Quantization("compressed-tensors", dtype, block, group, act_order=act_order))
     if not formats:
         raise section.error("config_groups", "is missing")
     formats.sort(key=lambda found: found.dtype[-1])
@@ -160,7 +167,10 @@ def _exclusions(section: Fields) -> tuple[list[str], dict[int, list[str]]]:
     """Lists run to thousands of names, so those of a single layer are filed under it."""
     general: list[str] = []
     numbered: dict[int, list[str]] = {}
-    for pattern in section.items(*_EXCLUSIONS, of=str):
+    overrides = section.values.get("dynamic")
+    keys = overrides if isinstance(overrides, dict) else ()
+    skipped_by_gptq = [f"re:{key[2:]}" for key in keys if key.startswith("-:")]
+    for pattern in (*section.items(*_EXCLUSIONS, of=str), *skipped_by_gptq):
         if pattern.startswith("re:"):
             _check_expression(section, pattern[3:])
             general.append(pattern)

@@ -107,7 +107,7 @@ def parse_yaml(text: str, source: str) -> Any:
             if aliases > MAX_ALIASES:
                 raise BadInputError(f"Cannot read {source}: it has over {MAX_ALIASES} aliases.")
         return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = f"{getattr(error, 'problem', '')}: line {mark.line + 1}" if mark else error
         raise BadInputError(f"Cannot read {source}: it is not YAML ({problem}).") from None

@@ -84,10 +84,18 @@ def shape_from_config(
         warnings=tuple(_warnings(outer, text, quantized, encoder)),
         encoder_parameters=encoder,
         remote_code=outer.has("auto_map"),
+        rope_type=_rope_type(text),
+        activation=str(text.values.get("hidden_act") or "silu")[:40],
     )
     if not shape.attentions:
         raise BadInputError(f"{name} has no attention layers, so there is no KV cache to plan.")
     return shape
+
+
+def _rope_type(text: Fields) -> str:
+    rope = text.values.get("rope_parameters") or text.values.get("rope_scaling")
+    named = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type"))
+    return str(named or "default")[:40]
 
 
 def _text_section(outer: Fields) -> Fields:

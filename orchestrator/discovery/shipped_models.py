@@ -35,6 +35,7 @@ def _llama(size: str, hidden_size: int, heads: int, mlp_width: int, layers: int)
         max_positions=131072,
         dtype="bf16",
         layers=layers * (Layer(GroupedAttention(heads, 8, 128), DenseMlp(mlp_width)),),
+        rope_type="llama3",
     )
 
 
@@ -91,6 +92,7 @@ def _deepseek(name: str, mla: LatentAttention) -> ModelShape:
         mtp_layers=(sparse,),
         quantization=_BLOCK_FP8,
         remote_code=not mla.top_k,
+        rope_type="yarn",
     )
 
 
@@ -109,6 +111,7 @@ def _kimi() -> ModelShape:
         layers=(dense,) + 60 * (sparse,),
         quantization=Quantization("compressed-tensors", "int4", group=32),
         remote_code=True,
+        rope_type="yarn",
     )
 
 
@@ -143,6 +146,7 @@ def _gpt_oss() -> ModelShape:
         dtype="bf16",
         layers=18 * (replace(full, mixer=replace(attention, window=128)), full),
         quantization=Quantization("mxfp4", "fp4", group=32),
+        rope_type="yarn",
     )
 
 

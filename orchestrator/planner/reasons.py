@@ -55,7 +55,7 @@ def explain(backend: Backend, candidate: Candidate) -> Iterator[str]:
         f"{show_bytes(memory.workspace_bytes)} of workspace and {show_bytes(memory.kv_bytes)} of "
         f"{settings.kv_dtype} KV: {memory.kv_tokens:,} tokens a replica."
     )
-    running = candidate.predicted.running / (layout.dp * layout.replicas)
+    running = max(1, candidate.predicted.running / (layout.dp * layout.replicas))
     yield (
         f"At this load an attention group fills {running:,.0f} of its max_num_seqs="
         f"{settings.max_num_seqs} slots, and prefills {settings.max_num_batched_tokens:,} "

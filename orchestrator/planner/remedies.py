@@ -38,7 +38,7 @@ def remedies(problem: Problem, pinned: Layout | None) -> Iterator[str]:
     for name in ("kv_cache_bytes", "max_num_seqs", "max_num_batched_tokens", "memory_utilization"):
         if getattr(problem.pinned, name) and (layout := _works(problem, pinned, **{name: None})):
             yield f"It fits without --{name.replace('_', '-')}, with {layout}."
-    if pinned is None:
+    if pinned is None or not _first_layout(problem, None):
         yield from _more_devices(problem)
 
 

@@ -141,7 +141,8 @@ class Quantization:
 
     One scale covers a square tile of side `block`, or `group` weights of a row, or a whole row.
     `experts_dtype` is set where routed experts, or a dense model's MLPs, differ, and `kv_dtype`
-    where the checkpoint asks for a quantized cache.
+    where the checkpoint asks for a quantized cache. With `act_order`, a group's weights are not
+    neighbours.
     """
 
     method: str
@@ -150,6 +151,7 @@ class Quantization:
     group: int | None = None
     experts_dtype: DType | None = None
     kv_dtype: DType | None = None
+    act_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,8 @@ class ModelShape:
     encoder_parameters: int = 0
     remote_code: bool = False
     folder: str | None = None
+    rope_type: str = "default"
+    activation: str = "silu"
 
     @property
     def source(self) -> str:

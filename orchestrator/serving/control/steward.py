@@ -47,6 +47,7 @@ class Steward:
         self.wanted = fleet.options.first_size
         self.change = Change(0, str(fleet.plan.best.layout))
         self.halted: str | None = None
+        self.is_awaiting_options = False
         self._save = save
         self._scaler: Scaler | None = None
         self._steady_since_s = self._grow_after_s = 0.0
@@ -94,8 +95,10 @@ class Steward:
     @property
     def is_starting(self) -> bool:
         """A start that broke off without a verdict is taken up again, so that counts too."""
-        is_first_start = self.change.number == 0 and self.change.state == "running"
-        return is_first_start or not (self.fleet.ready or self.halted)
+        is_changing = self.change.state == "running"
+        if self.fleet.ready:
+            return is_changing and self.change.number == 0
+        return is_changing or self.is_awaiting_options or not self.halted
 
     def with_plan(self, plan: Plan) -> ModelOptions:
         options = self.fleet.options

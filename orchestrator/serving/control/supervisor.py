@@ -81,6 +81,8 @@ class Supervisor:
             if name not in before:
                 self._add(options).start()
             elif options != before[name]:
+                # What halted the old options says nothing of these.
+                self._stewards[name].is_awaiting_options = True
                 self._spawn(self._reconfigure(self._stewards[name], options))
         self._save()
 
@@ -238,6 +240,8 @@ class Supervisor:
         except ApiError as error:
             layout = str(options.replica.plan.best.layout)
             steward.change = Change(steward.change.number + 1, layout, "failed", error.message)
+        finally:
+            steward.is_awaiting_options = False
 
     def _steward(self, model: str | None) -> Steward:
         if model in self._stewards:
