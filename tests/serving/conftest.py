@@ -2,7 +2,7 @@ import pytest
 
 from tests.serving.checkpoints import Reference, save_tiny
 
-pytest.register_assert_rewrite("tests.serving.api_suite", "tests.serving.server")
+pytest.register_assert_rewrite("tests.serving.api_suite")
 
 
 @pytest.fixture(scope="session")
