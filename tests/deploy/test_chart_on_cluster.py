@@ -21,6 +21,8 @@ from tests.serving.server import eventually
 
 pytestmark = pytest.mark.deploy
 
+DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
 KINDS = "rayservices,serviceaccounts,networkpolicies,poddisruptionbudgets,ingresses,configmaps,"
 KINDS += "servicemonitors,prometheusrules,clusterroles,clusterrolebindings"
 EVERYTHING = {
@@ -60,13 +62,19 @@ WORKERS = {
 }
 
 
+def is_established(definition):
+    conditions = definition.get("status", {}).get("conditions") or ()
+    return any((one["type"], one["status"]) == ("Established", "True") for one in conditions)
+
+
 @pytest.fixture(scope="module")
 def plane(reference_data):
     schemas = reference_data / "schemas"
     crds = [schemas / "kuberay" / "ray.io_rayservices.yaml", schemas / "prometheus-operator"]
     with ControlPlane.start() as plane:
         plane.kubectl("apply", "--server-side", *(f"--filename={crd}" for crd in crds))
-        plane.kubectl("wait", "crd", "--all", "--for=condition=Established", "--timeout=120s")
+        # `kubectl wait` fails on a definition that has no conditions yet.
+        eventually(lambda: all(map(is_established, plane.get(DEFINITIONS)["items"])))
         plane.create(NODES)
         yield plane
 
