@@ -72,7 +72,9 @@ def running(models: list[ModelOptions], endpoint: Endpoint, is_private: bool) ->
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     starts_serve = is_private or internals.serve_address() is None
     supervisor = find_or_start_supervisor()
-    owner = None if is_private else ray.remote(_Owner).options(name=_OWNER, num_cpus=0).remote()
+    # On a worker, the loss of that node would look like the end of this command.
+    on_head = ray.remote(_Owner).options(name=_OWNER, num_cpus=0, resources=internals.ON_HEAD_NODE)
+    owner = None if is_private else on_head.remote()
     try:
         if owner:
             supervisor.follow.remote(Owner("actor", _OWNER))

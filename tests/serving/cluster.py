@@ -19,6 +19,10 @@ ray_nodes.connect(sys.argv[1])
 groups = ray.util.placement_group_table().values()
 print(json.dumps({
     "nodes": {node.id: node.labels["name"] for node in ray_nodes.read_nodes()},
+    "actors": {
+        actor["ActorClassName"]: actor["Address"]["NodeID"]
+        for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"
+    },
     "placement_groups": [group["bundles"] for group in groups if group["state"] != "REMOVED"],
 }))
 """
@@ -86,7 +90,7 @@ class Cluster:
                     act(process)
 
     def report(self):
-        """Node names by id, and the placement groups that exist or are pending."""
+        """Node names by id, a node for each class of actor, and the placement groups that exist or are pending."""
         command = [sys.executable, "-c", _REPORT, self.address]
         output = subprocess.check_output(command, env=self.env, text=True, timeout=120)
         return json.loads(output.splitlines()[-1])

@@ -144,10 +144,9 @@ class Server(Client):
         try:
             eventually(server._has_announced, explain=lambda: server.log)
             yield server
-        except BaseException:
-            print(server.log)
-            raise
         finally:
+            if sys.exc_info()[0] or (server.process.poll() or 0) > 0:
+                print(server.log)
             server.stop()
 
     @property

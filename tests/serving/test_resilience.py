@@ -82,6 +82,15 @@ def test_a_stalled_reader_is_dropped(stalled_reader):
     eventually(lambda: not is_held_by_server(stalled_reader), 120)
 
 
+def test_only_replicas_can_be_lost_with_a_worker_node(stage):
+    report = stage[0].report()
+    on_workers = {
+        name for name, node in report["actors"].items() if report["nodes"][node] != "head"
+    }
+    assert {name for name in on_workers if "Replica" not in name} == {"RankActor"}
+    assert not [name for name in on_workers if "Gateway" in name]
+
+
 def test_no_request_fails_in_chaos(stage, server):
     before = server.metric("requests_total", outcome="success")
     report = chaos.run(*stage, requests=30, kills=1, layouts=1)
