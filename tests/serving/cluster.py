@@ -90,7 +90,7 @@ class Cluster:
                     act(process)
 
     def report(self):
-        """Node names by id, a node for each class of actor, and live or pending placement groups."""
+        """Node names by id, a node for each class of actor, and the placement groups."""
         command = [sys.executable, "-c", _REPORT, self.address]
         output = subprocess.check_output(command, env=self.env, text=True, timeout=120)
         return json.loads(output.splitlines()[-1])
