@@ -29,7 +29,8 @@ async def stream(session: aiohttp.ClientSession) -> tuple[float, float]:
 
 
 async def compare(url: str, socket_path: str) -> None:
-    to_socket = aiohttp.UnixConnector(socket_path)
+    # vLLM closes a connection that has been idle for five seconds.
+    to_socket = aiohttp.UnixConnector(socket_path, keepalive_timeout=2)
     async with (
         aiohttp.ClientSession("http://vllm", connector=to_socket) as direct,
         aiohttp.ClientSession(url) as served,
