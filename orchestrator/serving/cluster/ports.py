@@ -1,14 +1,20 @@
-"""Checks the endpoint's address before anything loads."""
+"""Opens the endpoint's address, and checks it before anything loads."""
 
 import errno
 import socket
 
 
+def open_port(
+    host: str, port: int, backlog: int | None = None, shared: bool = False
+) -> socket.socket:
+    family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server((host, port), family=family, backlog=backlog, reuse_port=shared)
+
+
 def check_port(host: str, port: int) -> str | None:
     """Why the endpoint could not listen there, if so."""
     try:
-        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server((host, port), family=family).close()
+        open_port(host, port).close()
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             return f"Port {port} on {host} is in use. Stop what uses it, or pass another --port."

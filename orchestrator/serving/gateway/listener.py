@@ -12,6 +12,7 @@ import uvicorn
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator.serving.cluster.ports import open_port
 from orchestrator.serving.cluster.stalled_readers import STALL_LIMIT_S
 
 _BACKLOG = 4096
@@ -21,8 +22,7 @@ _KEEP_ALIVE_S = 90
 
 def listen(application: ASGIApp, host: str, port: int, shared: bool) -> asyncio.Task[None]:
     """The kernel deals connections out among the gateways that have `shared` a port."""
-    family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    door = socket.create_server((host, port), family=family, backlog=_BACKLOG, reuse_port=shared)
+    door = open_port(host, port, _BACKLOG, shared)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         door.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_LIMIT_S * 1000)
     config = uvicorn.Config(
