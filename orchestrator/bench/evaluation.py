@@ -14,6 +14,7 @@ from orchestrator.bench.handshake import find_model, refusal
 from orchestrator.bench.loads import MOST_REQUESTS, MOST_TOKENS, check_counts
 from orchestrator.bench.pacing import OnProgress, run_paced
 from orchestrator.bench.questions import Question
+from orchestrator.bench.runs import Occasion
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.units import counted
 
@@ -69,6 +70,7 @@ class Attempt:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     error: str | None = None
+    is_unfinished: bool = False
 
     @property
     def is_hit(self) -> bool:
@@ -86,25 +88,21 @@ class Result:
 
 @dataclass(frozen=True)
 class Score:
-    """`accuracy` and its standard error leave failed requests out. `hits` needs the usage."""
+    """`accuracy` and its standard error leave failed requests out. `hits` needs the usage.
+
+    `unfinished` replies ran out of tokens, and were marked as they stood.
+    """
 
     correct: int
     errors: int
     accuracy: float | None
     standard_error: float | None
     hits: int | None
+    unfinished: int = 0
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """`load` describes the exam."""
-
-    label: str
-    model: str
-    url: str
-    api: str
-    began: str
-    load: str
+class Evaluation(Occasion):
     results: tuple[Result, ...]
     interrupted: bool = False
 
@@ -132,7 +130,10 @@ class Evaluation:
     @property
     def notes(self) -> tuple[str, ...]:
         cold, warm = self.cold, self.warm
+        unfinished = cold.unfinished + warm.unfinished
         doubts = {
+            f"{unfinished:,} of {self.requests:,} replies ran out of tokens, and were marked as "
+            "they stood. Raise --output-len.": unfinished,
             "The server reports no cached tokens. On vLLM, add --enable-prompt-tokens-details.": (
                 warm.hits is None and warm.accuracy is not None
             ),
@@ -158,7 +159,8 @@ class Evaluation:
         is_told = any(attempt.cached_tokens is not None for attempt, _ in marked)
         hits = sum(attempt.is_hit for attempt, _ in marked) if is_told else None
         standard_error = math.sqrt(accuracy * (1 - accuracy) / len(marked))
-        return Score(correct, errors, accuracy, standard_error, hits)
+        unfinished = sum(attempt.is_unfinished for attempt, _ in marked)
+        return Score(correct, errors, accuracy, standard_error, hits, unfinished)
 
 
 def evaluate(
@@ -181,9 +183,10 @@ async def _evaluate(
         served = await find_model(client)
 
         def request(prompt: str, max_tokens: int) -> dict[str, Any]:
-            fields = {"model": served.model, "max_tokens": max_tokens, "stop": [_QUESTION]}
-            messages = [{"role": "user", "content": prompt}]
-            return fields | ({"messages": messages} if target.api == "chat" else {"prompt": prompt})
+            fields = {"model": served.model, "max_tokens": max_tokens}
+            if target.api == "chat":  # Its reply ends by itself, and may restate the question.
+                return fields | {"messages": [{"role": "user", "content": prompt}]}
+            return fields | {"prompt": prompt, "stop": [_QUESTION]}
 
         async def ask_twice(number: int, question: Question) -> None:
             nonlocal errors
@@ -221,7 +224,8 @@ async def _attempt(client: Client, fields: dict[str, Any], question: Question) -
     final = question.answer_in(answer.text)
     if final != question.expected:
         final = final[:_MOST_ANSWER_CHARACTERS]
-    return Attempt(final, answer.prompt_tokens, answer.cached_tokens)
+    is_unfinished = answer.finish_reason == "length"
+    return Attempt(final, answer.prompt_tokens, answer.cached_tokens, is_unfinished=is_unfinished)
 
 
 def _differ(one: Attempt, other: Attempt) -> bool:

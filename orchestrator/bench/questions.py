@@ -18,6 +18,8 @@ FINAL_MARK = "####"
 # The minus in 9-4 is no sign, and the comma in 1,2 is no separator of thousands.
 _SIGN, _WHOLE = r"(?:(?<![\w)])-)?", r"(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+|(?=\.\d))"
 _NUMBER = re.compile(rf"{_SIGN}\$?{_WHOLE}(?:\.\d+)?", re.ASCII)
+# The mark also opens Markdown headings, like "#### Step 1" and "#### 2. Add them".
+_MARKED = re.compile(rf"{FINAL_MARK}[\s*]*((?>{_NUMBER.pattern}))(?![.):]\** +\S)", re.ASCII)
 
 
 class Question(BaseModel):
@@ -36,12 +38,12 @@ class Question(BaseModel):
     def answer_in(self, reply: str) -> str:
         """The reply's final answer, spelled as `expected` is.
 
-        A number is the first after the mark, or else the last of all. Words are a whole line.
+        A number is the first that is marked, or else the last of all. Words are a whole line: the
+        one after the last mark, or else the first.
         """
-        _, mark, marked = reply.partition(FINAL_MARK)
         if not _NUMBER.fullmatch(self._final):
-            return _plain_words((marked if mark else reply).strip().partition("\n")[0])
-        numbers = _NUMBER.findall(marked)[:1] or _NUMBER.findall(reply)[-1:]
+            return _plain_words(reply.rpartition(FINAL_MARK)[2].strip().partition("\n")[0])
+        numbers = _MARKED.findall(reply)[:1] or _NUMBER.findall(reply)[-1:]
         return _plain_number(numbers[0]) if numbers else ""
 
     @property

@@ -49,7 +49,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
-    """Rates count the requests that succeeded, over the whole run.
+    """Rates count the requests that succeeded, over `duration_s`, which ends with their last.
 
     `goodput_s` counts those that also met both of the workload's latency targets.
     """
@@ -71,8 +71,8 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Run:
-    """`load` describes what was sent, and `workload` is its planner's equivalent."""
+class Occasion:
+    """Where and when something was measured. `load` describes what was sent."""
 
     label: str
     model: str
@@ -80,6 +80,12 @@ class Run:
     api: str
     began: str
     load: str
+
+
+@dataclass(frozen=True)
+class Run(Occasion):
+    """`workload` is the planner's equivalent of the load."""
+
     workload: Workload
     seed: int
     samples: tuple[Sample, ...]
@@ -102,7 +108,7 @@ class Run:
     @cached_property
     def summary(self) -> Summary:
         done = [sample for sample in self.samples if not sample.error]
-        duration_s = max((s.sent_s + s.latency_s for s in self.samples), default=0.0)
+        duration_s = max((s.sent_s + s.latency_s for s in done), default=0.0)
         per_s = 1 / duration_s if duration_s else 0.0
         prompt_tokens = sum(sample.prompt_tokens for sample in done)
         output_tokens = sum(sample.output_tokens for sample in done)

@@ -25,6 +25,10 @@ def adder(is_wrong):
     [
         ("3 * 600\n#### 1,800", "It costs $1800.00.", True),
         ("#### 18", "9 + 9 = 18\n#### 18\n\nNext, 5 more.", True),
+        ("#### 18", "#### Step 1\n9 + 9 = 18", True),
+        ("#### 18", "#### 12. Add 9\n#### **2) Check**\n#### **18** eggs\nNot 5.", True),
+        ("#### 18", "#### 18.\nNot 5.", True),
+        ("Paris", "#### Step 1\nThink.\n#### Paris", True),
         ("#### 18", "18 is too many, so 17.", False),
         ("#### 4", "That leaves 9-4", True),
         ("#### -4", "It falls to -$4.", True),
@@ -48,6 +52,7 @@ def test_a_fault_that_shows_only_on_a_cache_hit_is_seen(api):
         run = evaluate(Target(server.url, api=api), EXAM)
     assert (run.cold.accuracy, run.warm.accuracy, run.changed) == (1, 0.5, 5)
     assert (run.cold.hits, run.warm.hits, run.notes) == (0, 10, ())
+    assert all(("stop" in body) == (api == "completions") for body in server.bodies)
     assert run.warm.standard_error == pytest.approx(0.158, abs=1e-3)
 
 
@@ -57,6 +62,13 @@ def test_two_layouts_are_compared_answer_by_answer(tmp_path):
             save_run(evaluate(server.url, EXAM, label=label), tmp_path / label)
     rows = report([load_run(tmp_path / label) for label in ("one", "other")]).splitlines()
     assert " ".join(rows[-1].split()) == "other 90.0% ± 9.5 90.0% ± 9.5 0 10 0 2 0"
+
+
+def test_replies_that_ran_out_of_tokens_are_counted():
+    with serving() as server:
+        run = evaluate(server.url, Exam(SUMS, limit=3, output_len=4))
+    assert (run.cold.unfinished, run.warm.unfinished) == (3, 3)
+    assert "6 of 6 replies ran out of tokens" in run.notes[0]
 
 
 def test_a_cache_that_is_not_cold_is_noticed():

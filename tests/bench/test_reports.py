@@ -15,8 +15,8 @@ from tests.bench.samples import WORKLOAD, run_of, steady_run
 SAMPLES = (
     Sample(0, sent_s=0, latency_s=2, ttft_s=1, prompt_tokens=100, output_tokens=11),
     Sample(1, 2, 3.2, 0.2, prompt_tokens=200, cached_tokens=150, output_tokens=11),
-    Sample(2, 5.2, 0.3, 0.3, prompt_tokens=300, cached_tokens=0, output_tokens=1),
-    Sample(0, 6, 4, error="HTTP 429: Busy."),
+    Sample(2, 9.7, 0.3, 0.3, prompt_tokens=300, cached_tokens=0, output_tokens=1),
+    Sample(0, 6, 600, error="HTTP 429: Busy."),
 )
 HOSTILE = '<script>alert("&")</script>\x1b[2J'
 
