@@ -41,8 +41,7 @@ class Target:
     def __post_init__(self) -> None:
         if self.api not in _ROUTES:
             raise BadInputError(f"--api takes completions or chat, not {self.api[:40]!r}.")
-        if not 0 < self.timeout_s <= 1e7:
-            raise BadInputError(f"--timeout must be a positive time, not {self.timeout_s}.")
+        check_timeout(self.timeout_s)
         if self.api_key is not None and not self.api_key.strip().isprintable():
             raise BadInputError("The API key has several lines. Give it as one.")
         _ = self.base_url
@@ -63,6 +62,11 @@ class Target:
         path = url.path.rstrip("/").removesuffix(_ROUTES["chat"])
         path = path.removesuffix(_ROUTES["completions"])
         return f"{url.scheme}://{url.netloc}{path if '/v1' in path else path + '/v1'}"
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not 0 < timeout_s <= 1e7:
+        raise BadInputError(f"--timeout must be a positive time, not {timeout_s}.")
 
 
 class RequestError(Exception):

@@ -19,6 +19,8 @@ from orchestrator.spec.plan import Plan
 
 _POLL_S = 0.25
 _STOP_S = 60.0
+# The most that `serve` takes. An overload should show as waiting, and not as refusals.
+_MAX_QUEUE = 50_000
 _ERROR_PREFIX = "Error: "
 
 
@@ -30,8 +32,8 @@ def served(plan: Plan, serve_arguments: Sequence[str] = ()) -> Iterator[Target]:
     """
     scratch, port, key = scratch_folder(), free_port(), secrets.token_urlsafe()
     api.save_plan(plan, scratch / "plan.json")
-    command = [sys.executable, "-P", "-m", "orchestrator", "serve", *serve_arguments]
-    command += ["--plan", str(scratch / "plan.json"), "--port", str(port)]
+    command = [sys.executable, "-P", "-m", "orchestrator", "serve", f"--max-queue={_MAX_QUEUE}"]
+    command += [*serve_arguments, "--plan", str(scratch / "plan.json"), "--port", str(port)]
     keys = {"ORCHESTRATOR_API_KEY": key, "ORCHESTRATOR_ADMIN_KEY": key}
     process = GuardedProcess(command, os.environ | keys, scratch)
     try:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from orchestrator.bench.client import Target
+from orchestrator.bench.client import Target, check_timeout
 from orchestrator.bench.driver import run_load
 from orchestrator.bench.journal import Journal
 from orchestrator.bench.loads import Fixed, Load, check_counts
@@ -36,15 +36,18 @@ def tune(
     *,
     layouts: int = 3,
     serve_arguments: Sequence[str] = (),
+    vllm_bin: str | None = None,
+    timeout_s: float = Target.timeout_s,
     say: Callable[[str], None] = lambda _: None,
     progress: Progress = contextlib.nullcontext,
 ) -> Tuning:
     """Measures `layouts` of the plan's candidates. Runs found in `folder` are not repeated.
 
-    A layout that does not start, or fails requests, gives its place to the next. After as many
-    failures as `layouts`, no more stand in. Raises OrchestratorError if no layout works.
+    A layout that does not start, or fails requests of `load`, gives its place to the next. After
+    as many failures as `layouts`, no more stand in. Raises OrchestratorError if no layout works.
     """
     check_counts(_MOST_LAYOUTS, layouts=layouts)
+    check_timeout(timeout_s)
     if plan.engine.name not in SERVED_ENGINES:
         raise BadInputError(f"tune runs builtin or vllm, not {plan.engine.name}.")
     candidates = shortlist(plan.candidates)[: 2 * layouts]
@@ -52,7 +55,10 @@ def tune(
     sent = load.within(context)
     if left_out := load.requests - sent.requests:
         say(f"Leaving out {counted(left_out, 'request')} of over {context:,} tokens.")
-    bench = _Bench(plan, sent, Journal(Path(folder), plan, sent), serve_arguments, say, progress)
+    journal = Journal(Path(folder), plan, sent, vllm_bin)
+    if vllm_bin:
+        serve_arguments = [*serve_arguments, f"--vllm-bin={vllm_bin}"]
+    bench = _Bench(plan, sent, journal, serve_arguments, timeout_s, say, progress)
     trials: list[Trial] = []
     skipped: list[Rejection] = []
     for candidate in candidates:
@@ -82,6 +88,7 @@ class _Bench:
     load: Load
     journal: Journal
     serve_arguments: Sequence[str]
+    timeout_s: float
     say: Callable[[str], None]
     progress: Progress
 
@@ -92,21 +99,39 @@ class _Bench:
             raise OrchestratorError(f"Its context of {context:,} cannot hold the longest request.")
         layout, loads = candidate.layout, [self.load, *self._probes(candidate)]
         runs = {n: run for n in range(len(loads)) if (run := self.journal.find(layout, n))}
-        if len(runs) == len(loads):
-            self.say(f"{layout} was measured before.")
-            return Trial(candidate, runs[0], tuple(runs.values())[1:])
+        missing = [number for number in range(len(loads)) if number not in runs]
+        faults: list[str] = []
 
-        self.say(f"Starting {layout}")
-        with served(replace(self.plan, candidates=(candidate,)), self.serve_arguments) as target:
-            self._send(target, _warm_up(candidate), candidate)
-            for number in sorted(set(range(len(loads))) - set(runs)):
-                self.say(f"  {'Probe' if number else 'Load'}: {loads[number]}")
-                run = runs[number] = self._send(target, loads[number], candidate)
-                self.journal.keep(layout, number, run)
-                if run.errors:
-                    share = f"{len(run.errors):,} of {run.requests:,}"
-                    raise OrchestratorError(f"{share} requests failed: {run.failures[0][0]}")
-        return Trial(candidate, runs[0], tuple(runs[n] for n in range(1, len(loads))))
+        @contextlib.contextmanager
+        def dispensable(probes: str) -> Iterator[None]:
+            """Once the user's load has run cleanly, a failure costs only the calibration."""
+            try:
+                yield
+            except OrchestratorError as error:
+                if 0 not in runs:
+                    raise
+                cause = str(error).rstrip(".")
+                faults.append(f"The calibration leaves out {probes} on {layout}: {cause}.")
+                self.say(f"  {faults[-1]}")
+
+        self.say(f"Starting {layout}" if missing else f"{layout} was measured before.")
+        if missing:
+            server = served(replace(self.plan, candidates=(candidate,)), self.serve_arguments)
+            with dispensable("the remaining probes"), server as target:
+                self._send(target, _warm_up(candidate), candidate)
+                for number in missing:
+                    with dispensable(f"the probe of {loads[number]}"):
+                        runs[number] = self._measure(target, loads[number], candidate, number)
+        return Trial(candidate, runs[0], tuple(runs[n] for n in sorted(runs)[1:]), tuple(faults))
+
+    def _measure(self, target: Target, load: Load, candidate: Candidate, number: int) -> Run:
+        self.say(f"  {'Probe' if number else 'Load'}: {load}")
+        run = self._send(target, load, candidate)
+        self.journal.keep(candidate.layout, number, run)
+        if run.errors:
+            share = f"{len(run.errors):,} of {run.requests:,}"
+            raise OrchestratorError(f"{share} requests failed: {run.failures[0][0]}")
+        return run
 
     def _probes(self, candidate: Candidate) -> Iterator[Fixed]:
         for workload in probe_workloads(self.plan, candidate):
@@ -117,7 +142,7 @@ class _Bench:
         workload = self.plan.workload
         with self.progress() as on_progress:
             run = run_load(
-                target,
+                replace(target, timeout_s=self.timeout_s),
                 load,
                 label=str(candidate.layout),
                 ttft_ms=workload.ttft_ms,

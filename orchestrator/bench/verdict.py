@@ -18,11 +18,12 @@ _TIE = 0.05
 
 @dataclass(frozen=True)
 class Trial:
-    """`run` is of the user's load."""
+    """`run` is of the user's load. `faults` tell of the probes that failed."""
 
     candidate: Candidate
     run: Run
     probes: tuple[Run, ...]
+    faults: tuple[str, ...] = ()
 
     @property
     def measured(self) -> Prediction:
@@ -57,7 +58,8 @@ def decide(plan: Plan, trials: Sequence[Trial], skipped: Sequence[Rejection]) ->
         for place, (trial, one) in enumerate(zip(ranked, rechecked, strict=True))
     )
     tuned = replace(rechecked[0], candidates=candidates, rejected=tuple(skipped))
-    return Tuning(tuned, calibration, tuple(ranked), tuple(skipped), tuple(_findings(plan, ranked)))
+    findings = *_findings(plan, ranked), *(fault for trial in ranked for fault in trial.faults)
+    return Tuning(tuned, calibration, tuple(ranked), tuple(skipped), findings)
 
 
 def _measurement(plan: Plan, trial: Trial, run: Run) -> Measurement:

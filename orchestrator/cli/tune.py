@@ -6,7 +6,7 @@ import sys
 import textwrap
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -42,6 +42,9 @@ def tune(
     startup_timeout: Annotated[
         float | None, option("Tuning", "SECONDS", "After which a layout is skipped. Default: 1800.")
     ] = None,
+    timeout: Annotated[
+        float, option("Tuning", "SECONDS", "Of silence, after which a request fails.")
+    ] = 600,
     folder: Annotated[
         Path, option("Results", "PATH", "For the runs, the plan and the calibration.")
     ] = Path("tuning"),
@@ -61,16 +64,21 @@ def tune(
         raise BadInputError("Give only one of --layouts, --try and --layout.")
     if output and output.parent != folder:
         loads.check_writable(output)
-    passed_on = {"vllm_bin": vllm_bin, "startup_timeout": startup_timeout}
-    passed_on = {name: value for name, value in passed_on.items() if value is not None}
-    read_flags({"plan": "plan.json", **passed_on})
+    passed_on = _given(engine_version=options.engine_version, startup_timeout=startup_timeout)
+    entry = read_flags({"plan": "plan.json", **passed_on, **_given(vllm_bin=vllm_bin)})
+    vllm_bin = vllm_bin and entry.vllm_program
     if options.address or (options.devices or "").strip().lower() == "ray":
         passed_on["address"] = options.address or "auto"
 
     names = options.given().keys() & vars(PartialWorkload()).keys()
     traffic, _ = read_options({name: getattr(options, name) for name in names})
     shape = LoadOptions(traffic, options.trace, requests, agents, groups, turns, turn_len)
-    plan, load = _planned(options, shape, chosen or [])
+    shape.make_load()  # Its faults are told before a model is read.
+    first = replace(options, trace=None).make_plan()
+    if first.engine.name == "vllm" and not options.engine_version:
+        version = _vllm_version(options, first, entry.vllm_program, passed_on.get("address"))
+        first = replace(first, engine=replace(first.engine, version=version))
+    plan, load = _planned(first, shape, options.layout, chosen or [])
     loads.interrupt_on_sigterm()
     try:
         tuned = tuning.tune(
@@ -78,7 +86,9 @@ def tune(
             load,
             folder,
             layouts=len(chosen or ()) or (_USUAL_LAYOUTS if layouts is None else layouts),
-            serve_arguments=[f"--{name.replace('_', '-')}={v}" for name, v in passed_on.items()],
+            serve_arguments=_arguments(passed_on),
+            vllm_bin=vllm_bin,
+            timeout_s=timeout,
             say=_say,
             progress=showing_progress,
         )
@@ -86,22 +96,47 @@ def tune(
         _say(f"Interrupted. {folder} has the runs so far, and the same command resumes.")
         raise typer.Exit(loads.INTERRUPTED_STATUS) from None
     _save(tuned, folder, output)
-    print(json.dumps(_document(tuned), indent=2) if as_json else _report(tuned, folder, output))
+    serve = ["orchestrator", "serve", "--plan", str(output or folder / "plan.json")]
+    serve += _arguments(passed_on | _given(vllm_bin=vllm_bin))
+    print(json.dumps(_document(tuned), indent=2) if as_json else _report(tuned, folder, serve))
 
 
-def _planned(options: PlanOptions, shape: LoadOptions, chosen: list[str]) -> tuple[Plan, "Load"]:
-    """The planner fills in the workload, and then plans for exactly the load that it makes."""
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _arguments(flags: dict[str, Any]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+
+
+def _vllm_version(options: PlanOptions, plan: Plan, program: str, address: str | None) -> str:
+    """The one that `serve` will find. A cluster's head node need not have vLLM."""
+    from orchestrator.discovery.ray_nodes import connect
+    from orchestrator.serving.config import read_flags
+    from orchestrator.serving.vllm.installation import installed_version
+
+    if address is None:
+        return installed_version(program)
+    connect(address)
+    from orchestrator.serving.preparation import prepare_on_cluster
+
+    entry = read_flags(replace(options, trace=None, address=None).given() | {"vllm_bin": program})
+    return prepare_on_cluster(entry, lambda: [plan.devices], None).replica.plan.engine.version
+
+
+def _planned(
+    first: Plan, shape: LoadOptions, layout: str | None, chosen: list[str]
+) -> tuple[Plan, "Load"]:
+    """`first` fills in the workload. The plan is then for exactly the load that this makes."""
     from orchestrator import api
     from orchestrator.planner.latency import rank_key
 
-    shape.make_load()  # Its faults are told before a model is read.
-    first = replace(options, trace=None).make_plan()
     context = first.pinned.max_model_len or first.model.max_positions
     load = shape.make_load(PartialWorkload(**vars(first.workload)))
     sent = load.within(context).workload
     workload = replace(sent, ttft_ms=first.workload.ttft_ms, tpot_ms=first.workload.tpot_ms)
     if not chosen:
-        return api.replan(first, layout=options.layout, workload=workload), load
+        return api.replan(first, layout=layout, workload=workload), load
     plans = [api.replan(first, layout=pin, workload=workload) for pin in chosen]
     distinct = {plan.best.layout: plan.best for plan in plans}.values()
     ranked = sorted(distinct, key=lambda candidate: rank_key(candidate.predicted, workload))
@@ -132,7 +167,7 @@ def _document(tuned: "Tuning") -> dict[str, object]:
     return {"format": 1, "measured": measured, "skipped": skipped, "findings": tuned.findings}
 
 
-def _report(tuned: "Tuning", folder: Path, output: Path | None) -> str:
+def _report(tuned: "Tuning", folder: Path, serve: list[str]) -> str:
     from orchestrator.bench.terminal import WIDTH, report
 
     calibration = tuned.calibration
@@ -142,7 +177,6 @@ def _report(tuned: "Tuning", folder: Path, output: Path | None) -> str:
         f"Calibrated on {calibration.runs} runs, with a median error of "
         f"{calibration.tpot_error:.0%} in TPOT and {calibration.ttft_error:.0%} in TTFT.",
     ]
-    plan_path = shlex.quote(str(output or folder / "plan.json"))
     calibration_path = shlex.quote(str(folder / "calibration.json"))
     return "\n".join(
         [
@@ -150,7 +184,7 @@ def _report(tuned: "Tuning", folder: Path, output: Path | None) -> str:
             "",
             *(textwrap.fill(sentence, WIDTH, break_on_hyphens=False) for sentence in sentences),
             "",
-            f"Serve it:    orchestrator serve --plan {plan_path}",
+            f"Serve it:    {shlex.join(serve)}",
             f"Plan others: orchestrator plan ... --calibration {calibration_path}",
             f"Charts:      {folder / 'runs.html'}",
         ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -13,9 +14,11 @@ import psutil
 import pytest
 
 from orchestrator import api
-from orchestrator.bench import Sample, load_run, server, tuning
+from orchestrator.bench import Sample, Target, load_run, server, tuning
+from orchestrator.discovery import catalog, ray_nodes
 from orchestrator.spec.errors import StartError
 from tests.bench.samples import steady_run
+from tests.serving import recording_vllm
 
 CONFIG = {
     "model_type": "llama",
@@ -39,25 +42,31 @@ class Hardware:
     slowness: dict = field(default_factory=dict)
     never_starts: tuple = ()
     fails_requests: tuple = ()
+    fails_run: int | None = None
     interrupts_after: int | None = None
     started: list = field(default_factory=list)
     sent: list = field(default_factory=list)
+    plan: object = None
+    arguments: list = field(default_factory=list)
+    target: Target | None = None
 
     @contextlib.contextmanager
     def served(self, plan, serve_arguments):
         self.started.append(str(plan.best.layout))
         if self.started[-1] in self.never_starts:
             raise StartError("Out of memory.")
-        yield plan
+        self.plan, self.arguments = plan, serve_arguments
+        yield Target("127.0.0.1:1")
 
-    def run_load(self, plan, load, label, ttft_ms, tpot_ms, on_progress):
+    def run_load(self, target, load, label, ttft_ms, tpot_ms, on_progress):
+        self.target = target
         self.sent.append(load)
         workload = replace(load.workload, ttft_ms=ttft_ms, tpot_ms=tpot_ms)
-        predicted = api.recheck(plan, workload=workload).best.predicted
+        predicted = api.recheck(self.plan, workload=workload).best.predicted
         scale = self.slowness.get(label, 3) / 1e3
         times_s = scale * predicted.ttft_ms, scale * predicted.tpot_ms
         run = steady_run(*times_s, workload, load.requests, label=label, load=str(load))
-        if label in self.fails_requests:
+        if label in self.fails_requests or len(self.sent) == self.fails_run:
             run = replace(run, samples=(*run.samples[1:], Sample(0, 0, 0, error="A rank died.")))
         return replace(run, interrupted=len(self.sent) == self.interrupts_after)
 
@@ -110,6 +119,45 @@ def test_a_failing_layout_is_reported_and_the_next_takes_its_place(command, hard
     assert (ran.status, len(outcome["measured"]), len(hardware.started)) == (0, 2, 3)
     assert cause in outcome["skipped"][0]["reason"] and f"Skipping {first}" in ran.err
     assert first not in layouts(api.load_plan("tuning/plan.json"))
+
+
+def test_a_failed_probe_costs_only_its_part_in_the_calibration(command, hardware):
+    hardware.fails_run = 3
+    ran = command(*TUNE, "--layout", "tp=2", "--json")
+    assert ran.status == 0 and "A rank died." in json.loads(ran.out)["findings"][-1]
+    # Neither the warm-up nor that probe counts.
+    assert api.load_calibration("tuning/calibration.json").runs == len(hardware.sent) - 2 == 4
+
+    hardware.never_starts = ("tp=2",)
+    again = command(*TUNE, "--layout", "tp=2")
+    assert again.status == 0 and "leaves out the remaining probes" in again.err
+
+
+def test_vllm_is_tuned_and_then_served_as_it_is_installed(command, hardware, tmp_path):
+    (tmp_path / "my env").mkdir()
+    program = recording_vllm.install(tmp_path / "my env")
+    tune = (*TUNE, "--engine", "vllm", "--layouts", 1, "--vllm-bin")
+    ran = command(*tune, "my env/vllm", "--timeout", 7000)
+    assert api.load_calibration("tuning/calibration.json").engine_version == "0.33.0"
+    assert (hardware.arguments, hardware.target.timeout_s) == ([f"--vllm-bin={program}"], 7000)
+    printed = shlex.split(ran.out.partition("Serve it:")[2].splitlines()[0])
+    assert printed == ["orchestrator", "serve", "--plan", "tuning/plan.json", *hardware.arguments]
+
+    assert "another --vllm-bin" in command(*tune, recording_vllm.install(tmp_path)).err
+    pinned = (*tune, program, "--engine-version", "0.32.0")
+    assert "another engine, version" in command(*pinned).err
+    assert command(*pinned, "--folder", "other").status == 0
+    assert "--engine-version=0.32.0" in hardware.arguments
+
+
+def test_it_resumes_on_a_cluster_that_was_restarted(command, hardware, monkeypatch):
+    def tune_on(*sizes):
+        monkeypatch.setattr(ray_nodes, "read_pools", lambda _: [catalog.cpu_pool(*sizes)])
+        return command(*TUNE, "--devices", "ray", "--layout", "tp=2,replicas=1")
+
+    assert "--plan tuning/plan.json --address=auto" in tune_on(1, 2, 8 << 30).out
+    assert "was measured before" in tune_on(1, 3, 7 << 30).err
+    assert "another set of devices" in tune_on(2, 2, 8 << 30).err
 
 
 def test_if_none_starts_the_causes_are_told_and_the_folder_stays_usable(command, hardware):
@@ -165,6 +213,8 @@ def test_the_shortlist_tries_both_sides_of_dcp(command, hardware):
         ("--folder model", "holds other files"),
         ("--folder model/config.json", "Cannot use the folder"),
         ("--startup-timeout 0", "--startup-timeout should be"),
+        ("--timeout 0", "--timeout must be"),
+        ("--engine vllm --vllm-bin no-such", "no program 'no-such'"),
         ("--agents 2 --turns 99", "Shorten --input-len, --turn-len or --turns"),
         ("--devices 2xH100 --engine sglang", "builtin or vllm"),
     ],
