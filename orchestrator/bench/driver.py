@@ -23,6 +23,9 @@ from orchestrator.spec.workload import PartialWorkload
 
 _BUSY_SHARE = 0.8
 _LATE_S = 0.1
+_PRIMERS_FOR_ARRIVALS = 32
+# A router keeps the first few requests of a prefix together, until it sees that many share it.
+_SPARE_PRIMERS = 8
 
 
 class RunOptions(TypedDict, total=False):
@@ -111,13 +114,28 @@ class _Driver:
         self.samples: list[Sample] = []
 
     async def prime(self) -> None:
-        """Puts the prefix that the load counts as cached into the server's cache."""
-        if self._load.primer:
-            prompt = self._new_transcript().ask([*self._load.primer, Passage("primer", 1)])
+        """Puts the prefix that the load counts as cached wherever the load will be routed.
+
+        Each replica and attention group has a cache of its own. A router spreads requests over
+        them only if they arrive together, and go on from the prefix in different ways.
+        """
+        if not self._load.primer:
+            return
+        errors: list[RequestError] = []
+
+        async def send(number: int) -> None:
+            passages = [*self._load.primer, Passage(f"primer {number}", 1)]
+            fields = self._fields | self._new_transcript().ask(passages) | {"max_tokens": 1}
             try:
-                await self._client.generate(self._fields | prompt | {"max_tokens": 1})
+                await self._client.generate(fields)
             except RequestError as error:
-                raise refusal(self._client, error) from None
+                errors.append(error)
+
+        clients = self._load.clients or min(self._load.requests, _PRIMERS_FOR_ARRIVALS)
+        count = clients + _SPARE_PRIMERS if clients > 1 else 1
+        await asyncio.gather(*map(send, range(count)))
+        if len(errors) == count:
+            raise refusal(self._client, errors[0])
 
     async def run(self, seed: int) -> Pace:
         conversations = enumerate(self._load.conversations(seed))

@@ -42,7 +42,7 @@ class Conversation(NamedTuple):
 class Fixed:
     """Requests of one size, from `concurrency` clients or as Poisson arrivals.
 
-    `cached_fraction` of each prompt is a prefix that all share, sent once before the clock starts.
+    `cached_fraction` of each prompt is a prefix that all share, sent before the clock starts.
     """
 
     input_len: int

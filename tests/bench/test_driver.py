@@ -68,6 +68,24 @@ def test_a_cached_fraction_is_in_the_cache_from_the_first_request():
     assert [sample.cached_tokens for sample in run.samples] == [75] * 3
 
 
+@pytest.mark.parametrize(
+    ("pace", "primers"), [({}, 1), ({"concurrency": 6}, 14), ({"request_rate": 1e3}, 16)]
+)
+def test_the_prefix_is_primed_by_more_requests_at_once_than_will_follow(pace, primers):
+    arrived = asyncio.Event()
+
+    async def wait_for_all_and_refuse_one(request, number):
+        if number == primers:
+            arrived.set()
+        await arrived.wait()
+        return refusal(429, "Busy.") if number == 2 <= primers else None
+
+    with serving(fault=wait_for_all_and_refuse_one) as server:
+        run = run_load(server.url, Fixed(100, 3, 8, cached_fraction=0.75, **pace), seed=0)
+    assert len({tuple(prompt) for prompt in server.prompts if len(prompt) == 76}) == primers
+    assert (run.summary.errors, run.summary.cached_fraction) == (0, 0.75)
+
+
 def test_a_second_run_finds_nothing_cached_unless_it_repeats_the_seed():
     with serving() as server:
         first, second = run_load(server.url, SMALL), run_load(server.url, SMALL)
