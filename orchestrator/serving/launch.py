@@ -37,7 +37,7 @@ def on_private_ray(
         planned(model)
     say("Starting a private Ray")
     os.environ |= private.ON_LOOPBACK | private.NO_REPORTS
-    os.environ |= private.token_environment() | private.FAST_SERVE
+    os.environ |= private.token_environment() | private.FAST_SERVE | private.QUIET_RAY
     os.environ.pop("RAY_ADDRESS", None)
     cores = {"CPU": sum(map(_cores, models))}
     node = private.PrivateNode(os.environ, cores, relay_logs=verbose)

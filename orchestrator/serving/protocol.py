@@ -4,6 +4,8 @@ from collections.abc import AsyncGenerator, Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct, msgpack
+
 from orchestrator.spec.generation import EngineStats
 
 CHAT = "/v1/chat/completions"
@@ -17,7 +19,11 @@ class EngineLostError(Exception):
     """The engine can serve no more. The message is the cause."""
 
 
-class Sent(NamedTuple):
+class _Light(Struct, frozen=True, array_like=True, gc=False):
+    """Made, sent or kept for every token, where a named tuple and pickle would cost the most."""
+
+
+class Sent(_Light):
     """Part of one choice that the client has, and so what another replica must go on from.
 
     `prompt_ids` comes once, if the engine needs it to resume; `obstacle` says why it never can.
@@ -74,7 +80,7 @@ def _joined(parts: list[Sent]) -> Sent:
     )
 
 
-class Mark(NamedTuple):
+class Mark(_Light):
     """`tokens` of one choice came out at `at_s`, on the replica's monotonic clock."""
 
     choice: int
@@ -82,14 +88,14 @@ class Mark(NamedTuple):
     at_s: float
 
 
-class Usage(NamedTuple):
+class Usage(_Light):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
     queue_s: float | None
 
 
-class Piece(NamedTuple):
+class Piece(_Light):
     """Part of an HTTP response, with the measurements behind it.
 
     A whole response is one piece; a stream is many, each of whole server-sent events. The last
@@ -108,11 +114,18 @@ class Piece(NamedTuple):
         return self.usage is not None or self.status != 200
 
 
-class Delivery(NamedTuple):
+class Delivery(_Light):
     """Pieces of several responses, each ended by None. `sent_at_s` is on their marks' clock."""
 
     pieces: list[tuple[str, Piece | None]]
     sent_at_s: float
+
+    def encode(self) -> bytes:
+        return msgpack.encode(self)
+
+    @staticmethod
+    def decode(message: bytes) -> "Delivery":
+        return msgpack.decode(message, type=Delivery)
 
 
 @dataclass(frozen=True)

@@ -8,50 +8,63 @@ import httpx
 import pytest
 from ray.exceptions import RayError
 
-from orchestrator.serving.control.records import Observations, Ticket
+from orchestrator.serving.control.records import Demand, Receipt, Ticket
 from orchestrator.serving.gateway.access import Access
 from orchestrator.serving.gateway.demand import read_demand
-from orchestrator.serving.gateway.feeds import MAX_UNREAD_BYTES, Feeds, Inbox
+from orchestrator.serving.gateway.feeds import MAX_UNREAD_BYTES, Inbox
+from orchestrator.serving.gateway.link import Link
 from orchestrator.serving.gateway.routes import Routes
 from orchestrator.serving.options import Endpoint
-from orchestrator.serving.protocol import Piece, Usage
+from orchestrator.serving.protocol import Order, Piece, Usage
 from orchestrator.serving.replica.feed import Feed
 from orchestrator.serving.wire import END_OF_STREAM, ApiError, event
 
 pytestmark = pytest.mark.anyio
 
+TICKET = Ticket("model", "slot", "replica", "tp=1", 100, False)
 TOKEN = Piece(event({"token": 1}), streamed=True)
 END = Piece(END_OF_STREAM, streamed=True, usage=Usage(1, 0, 1, 0))
 
 
-class Link:
-    """One replica, which answers each request with `pieces()`."""
+class Service:
+    """A supervisor and one replica, which answers each request with `pieces()`."""
 
     def __init__(self, pieces):
-        self.open_requests, self.attempts, self.opened, self.joins = {}, 0, [], 0
-        self.supervisor = SimpleNamespace(release=SimpleNamespace(remote=lambda _: None))
-        self.is_reachable, self._pieces = True, pieces
-        self.feeds = Feeds()
-        calls = {"generate": self._generate, "join": self._join}
-        handle = SimpleNamespace(**{name: SimpleNamespace(remote=f) for name, f in calls.items()})
-        handle.options = lambda **_: handle
-        self.feeds._handle = lambda _: handle
+        self.mail, self.opened, self.joins, self.aborted = [], [], 0, []
+        self.is_reachable, self.has_room, self._pieces = True, True, pieces
+        self.link = Link(self._actor("post", "wait", "report"))
+        replica = self._actor("generate", "join", "abort")
+        replica.options = lambda **_: replica
+        self.link.feeds._handle = lambda _: replica
 
-    def observations(self, *_):
-        return Observations()
+    @property
+    def demands(self):
+        return [item for mail in self.mail for item in mail if isinstance(item, Demand)]
 
-    async def ask(self, method, *_):
-        self.attempts += 1
-        return Ticket("model", "slot", "replica", "tp=1", 100, False)
+    def _actor(self, *methods):
+        calls = {name: SimpleNamespace(remote=getattr(self, f"_{name}")) for name in methods}
+        return SimpleNamespace(**calls)
 
-    def _generate(self, name, order):
-        return Response(self._deliveries(name))
+    async def _post(self, mail):
+        self.mail.append(mail)
+        return {item.request_id: TICKET for item in mail if self.has_room}
 
-    async def _deliveries(self, name):
+    async def _wait(self, _):
+        return ApiError(429, "full", retry_after_s=3)
+
+    async def _report(self, *_):
+        return []
+
+    def _generate(self, _, orders):
+        return Response(self._deliveries(orders))
+
+    async def _deliveries(self, orders):
         if not self.is_reachable:
             raise RayError
+        await asyncio.sleep(0.01)
         self.opened.append(Feed())
-        self.opened[-1].add(name, self._pieces())
+        for name in orders:
+            self.opened[-1].add(name, self._pieces())
         async for delivery in self.opened[-1].deliveries():
             yield delivery
 
@@ -60,6 +73,10 @@ class Link:
         for name in orders:
             self.opened[-1].add(name, self._pieces())
         return True
+
+    async def _abort(self, _, name):
+        self.opened[-1].abort(name)
+        self.aborted.append(name)
 
 
 class Response:
@@ -73,8 +90,9 @@ class Response:
         pass
 
 
-async def post(link, route="/v1/completions", root_path="", **keys):
-    transport = httpx.ASGITransport(Routes(link, Access.of(Endpoint(**keys))), root_path=root_path)
+async def post(service, route="/v1/completions", root_path="", **keys):
+    routes = Routes(service.link, Access.of(Endpoint(**keys)))
+    transport = httpx.ASGITransport(routes, root_path=root_path)
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
         return await client.post(route, json={"prompt": "a"})
 
@@ -85,7 +103,7 @@ def answering(*pieces):
             await asyncio.sleep(0.01)
             yield piece
 
-    return Link(generate)
+    return Service(generate)
 
 
 @pytest.mark.parametrize("route", ["/llm/admin/plan", "/llm/v1/models", "/llm/v1/completions"])
@@ -93,11 +111,40 @@ async def test_keys_guard_the_routes_under_a_prefix_too(route):
     assert (await post(answering(), route, "/llm", api_key="a", admin_key="b")).status_code == 401
 
 
-async def test_concurrent_requests_share_one_feed():
-    link = answering(TOKEN, TOKEN, END)
-    responses = await asyncio.gather(*(post(link) for _ in range(20)))
+async def test_a_burst_shares_one_call_to_the_supervisor_and_one_to_the_replica():
+    service = answering(TOKEN, TOKEN, END)
+    responses = await asyncio.gather(*(post(service) for _ in range(20)))
     assert {response.content for response in responses} == {TOKEN.data * 2 + END.data}
-    assert (len(link.opened), link.joins) == (1, 1)
+    assert (len(service.mail[0]), len(service.opened), service.joins) == (20, 1, 0)
+    released = [item.request_id for mail in service.mail[1:] for item in mail]
+    assert sorted(released) == sorted(demand.request_id for demand in service.demands)
+
+
+async def test_later_requests_join_the_open_feed_in_one_call():
+    service = answering(*[TOKEN] * 20, END)
+    first = asyncio.create_task(post(service))
+    while not service.opened:
+        await asyncio.sleep(0)
+    responses = await asyncio.gather(first, *(post(service) for _ in range(20)))
+    assert {response.content for response in responses} == {TOKEN.data * 20 + END.data}
+    assert (len(service.opened), service.joins) == (1, 1)
+
+
+async def test_an_abort_does_not_overtake_the_opening_of_its_feed():
+    service, order = answering(TOKEN, END), Order("id", "route", b"", 0, ())
+    with service.link.feeds.attempt(TICKET, order) as staying:
+        with service.link.feeds.attempt(TICKET, order):
+            await asyncio.sleep(0)
+        assert (await staying.get())[0] == TOKEN
+    assert len(service.aborted) == 1
+
+
+async def test_a_request_that_must_wait_gets_the_answer_of_its_own_call():
+    service = answering(END)
+    service.has_room = False
+    response = await post(service)
+    assert (response.status_code, response.headers["retry-after"]) == (429, "3")
+    assert [type(item) for mail in service.mail for item in mail] == [Demand, Receipt]
 
 
 async def test_an_error_is_json_before_a_stream_and_its_last_event_within_one():
@@ -110,10 +157,10 @@ async def test_an_error_is_json_before_a_stream_and_its_last_event_within_one():
 
 @pytest.mark.parametrize(("reachable", "attempts"), [(True, 3), (False, 24)])
 async def test_retries_are_bounded(reachable, attempts):
-    link = answering()
-    link.is_reachable = reachable
-    response = await post(link)
-    assert (response.status_code, link.attempts) == (502, attempts)
+    service = answering()
+    service.is_reachable = reachable
+    response = await post(service)
+    assert (response.status_code, len(service.demands)) == (502, attempts)
 
 
 async def test_a_reader_that_falls_behind_cannot_grow_memory():

@@ -92,6 +92,17 @@ class TestChangingLayoutOnFullDevices:
         assert change.result()["state"] == "failed" and "safetensors" in change.result()["detail"]
         assert [one["layout"]["dcp"] for one in server.ready_replicas] == [2]
 
+    def test_a_restarted_supervisor_keeps_the_streams_the_replica_and_the_plan(self, server):
+        (before,) = server.ready_replicas
+        chunks = server.events(prompt="a", max_tokens=900, ignore_eos=True)
+        next(chunks)
+        (supervisor,) = (p for p in server.processes() if "ray::Supervisor" in p.cmdline()[0])
+        supervisor.kill()
+        assert server.complete("a", 2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+        assert list(chunks)[-1]["choices"][0]["finish_reason"] == "length"
+        assert [one["id"] for one in server.ready_replicas] == [before["id"]]
+        assert server.status["layout"]["dcp"] == 2
+
     def test_nothing_outlives_sigkill(self, server):
         server.stop(signal.SIGKILL)
         eventually(lambda: server.processes() == [], 60)

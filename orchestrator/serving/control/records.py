@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from orchestrator.serving.protocol import EngineInfo, Usage
+from orchestrator.serving.wire import ApiError
 from orchestrator.spec.generation import EngineStats
 
 Outcome = Literal["success", "rejected", "shed", "cancelled", "unavailable", "error"]
@@ -88,6 +89,9 @@ class Ticket(NamedTuple):
     layout: str
     max_model_len: int
     longer_context: bool
+
+
+Answers = dict[str, Ticket | ApiError]
 
 
 class Receipt(NamedTuple):

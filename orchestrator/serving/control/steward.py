@@ -129,6 +129,9 @@ class Steward:
     def _may_wait(self, options: ModelOptions) -> bool:
         return placement_timeout_s(options.placement_timeout_s) > 0
 
+    def _may_ask_for_nodes(self, now_s: float) -> bool:
+        return now_s > self._grow_after_s and self._may_wait(self.fleet.options)
+
     async def _needs_long_downtime(self, options: ModelOptions) -> bool:
         fleet = self.fleet
         if not fleet.ready or runs_alike(options.replica, fleet.options.replica):
@@ -212,15 +215,17 @@ class Steward:
             return lambda: self.rollout.retire(broken)
         nodes = await asyncio.to_thread(read_nodes)
         room = len(placement.fit(fleet.plan, nodes, self._most_replicas))
-        may_ask = self._may_wait(fleet.options) and now_s > self._grow_after_s
         for slot in fleet.slots.values():
             # Its own devices can be gone, or taken by another job, while others are free.
             is_stuck = slot.state == "placing" and now_s - slot.since_s > _STRANDED_S and room
             slot.displaced = bool(is_stuck) or not slot.site.is_open(nodes)
         staying = sum(not slot.is_leaving for slot in fleet.slots.values())
-        attainable = self._most_replicas if may_ask else staying + room
-        self.wanted = self._size(now_s)
-        if (count := min(self.wanted, staying if self.halted else attainable)) != staying:
+        count = self.wanted = self._size(now_s)
+        if self.halted:
+            count = min(count, staying)
+        elif count > staying + room and not self._may_ask_for_nodes(now_s):
+            count = staying + room
+        if count != staying:
             return lambda: self._resize(count)
         advice = await self.advisor.consider(fleet.plan, fleet.traffic, now_s)
         if advice and fleet.options.auto_apply and self.advisor.is_settled(now_s):

@@ -23,6 +23,7 @@ from orchestrator.serving.control import applications, reports
 from orchestrator.serving.control.fleet import Fleet
 from orchestrator.serving.control.metrics import Labels, Metrics
 from orchestrator.serving.control.records import (
+    Answers,
     Demand,
     Failure,
     Observations,
@@ -122,25 +123,23 @@ class Supervisor:
         if fleet := self._fleet_of(failure.slot):
             fleet.fail(failure, time.monotonic())
 
-    async def acquire(self, demand: Demand) -> Ticket | ApiError:
-        try:
-            fleet = self._steward(demand.model).fleet
-        except ApiError as error:
-            return error
-        if self._closing:
-            return ApiError(503, "The server is shutting down.", code="shutting_down")
-        self._release(Receipt(demand.request_id))
-        if demand.lost:
-            fleet.doubt(demand.lost[-1].replica)
-        lease = self._leases[demand.request_id] = _Lease(fleet, asyncio.Future(), time.monotonic())
-        fleet.router.request(demand, lease.reply.set_result, time.monotonic())
-        return await lease.reply
+    async def post(self, mail: list[Demand | Receipt]) -> Answers:
+        """Answers the demands that need not `wait`."""
+        replies = {}
+        for item in mail:
+            if isinstance(item, Demand):
+                replies[item.request_id] = self._admit(item)
+            else:
+                self._release(item)
+        if lines := [one.log_line for one in mail if isinstance(one, Receipt) and one.log_line]:
+            self._log += lines
+            print("\n".join(lines), flush=True)
+        return {name: reply.result() for name, reply in replies.items() if reply.done()}
 
-    async def release(self, receipt: Receipt) -> None:
-        self._release(receipt)
-        if receipt.log_line:
-            self._log.append(receipt.log_line)
-            print(receipt.log_line, flush=True)
+    async def wait(self, demand: Demand) -> Ticket | ApiError:
+        """After a restart, a demand that was posted is new again."""
+        lease = self._leases.get(demand.request_id)
+        return await (lease.reply if lease else self._admit(demand))
 
     async def take_log(self) -> list[str]:
         """One line of JSON for each request that has ended since the last call."""
@@ -260,6 +259,22 @@ class Supervisor:
     def _fleet_of(self, slot: str) -> Fleet | None:
         return next((s.fleet for s in self._stewards.values() if slot in s.fleet.slots), None)
 
+    def _admit(self, demand: Demand) -> asyncio.Future[Ticket | ApiError]:
+        reply: asyncio.Future[Ticket | ApiError] = asyncio.Future()
+        try:
+            fleet = self._steward(demand.model).fleet
+            if self._closing:
+                raise ApiError(503, "The server is shutting down.", code="shutting_down")
+        except ApiError as error:
+            reply.set_result(error)
+            return reply
+        self._release(Receipt(demand.request_id))
+        if demand.lost:
+            fleet.doubt(demand.lost[-1].replica)
+        self._leases[demand.request_id] = _Lease(fleet, reply, time.monotonic())
+        fleet.router.request(demand, reply.set_result, time.monotonic())
+        return reply
+
     def _release(self, receipt: Receipt) -> None:
         if not (lease := self._leases.pop(receipt.request_id, None)):
             return
@@ -314,4 +329,5 @@ def find_or_start_supervisor() -> Any:
     options = {"name": _NAME, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
     limits = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": applications.UNBOUNDED}
     place = {"num_cpus": 0, "resources": internals.ON_HEAD_NODE}
-    return ray.remote(Supervisor).options(**options, **limits, **place).remote()
+    actor = ray.remote(Supervisor).options(**options, **limits, **place, enable_task_events=False)
+    return actor.remote()

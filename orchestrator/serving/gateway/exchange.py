@@ -68,7 +68,7 @@ class Exchange:
         self._model = demand.model
         fruitless = 0
         while True:
-            ticket = self._ticket = await self._link.ask("acquire", demand)
+            ticket = self._ticket = await self._link.acquire(demand)
             sent_before = len(self._sent)
             last = await self._try(ticket, body)
             if last and last.status == 400 and ticket.longer_context and not self._sent:
@@ -140,4 +140,4 @@ class Exchange:
             "ttft_s": watch.ttft_s and round(watch.ttft_s, 4),
         }
         receipt = Receipt(self._id, usage, prefill_s, to_json(fields).decode())
-        self._link.supervisor.release.remote(receipt)
+        self._link.release(receipt)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ from ray.serve.exceptions import RayServeException
 
 from orchestrator.serving.control.applications import REPLICA_DEPLOYMENT
 from orchestrator.serving.control.records import Ticket
-from orchestrator.serving.protocol import Order, Piece
+from orchestrator.serving.protocol import Delivery, Order, Piece
 from orchestrator.serving.wire import ApiError
 
 MAX_UNREAD_BYTES = 4 * 2**20
@@ -28,14 +28,20 @@ class Inbox:
 
     def __init__(self) -> None:
         self.closed: asyncio.Future[None] = asyncio.Future()
-        self._queue: asyncio.Queue[tuple[Piece, float] | None] = asyncio.Queue()
+        self._unread: deque[tuple[Piece, float]] = deque()
+        self._news: asyncio.Future[None] | None = None
         self._unread_bytes = 0
         self.has_begun = False
 
     async def get(self) -> tuple[Piece, float] | None:
         """None if the replica was lost."""
-        if item := await self._queue.get():
-            self._unread_bytes -= len(item[0].data)
+        if not self._unread and not self.closed.done():
+            self._news = self.closed.get_loop().create_future()
+            await self._news
+        if not self._unread:
+            return None
+        item = self._unread.popleft()
+        self._unread_bytes -= len(item[0].data)
         return item
 
     def put(self, piece: Piece, sent_at_s: float) -> None:
@@ -46,32 +52,41 @@ class Inbox:
             message = "The stream was ended, because its reader fell too far behind."
             piece = ApiError(408, message, code="slow_reader").piece()
         self._unread_bytes += len(piece.data)
-        self._queue.put_nowait((piece, sent_at_s))
+        self._unread.append((piece, sent_at_s))
+        self._wake_reader()
         if piece.is_last:
             self.close()
 
     def close(self) -> None:
         if not self.closed.done():
-            self._queue.put_nowait(None)
             self.closed.set_result(None)
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
 
 class _Feed:
-    """Opened by one request, and named for it. `inboxes` are of those still being worked on."""
+    """Named for the request that opens it. `inboxes` are of those still being worked on."""
 
     def __init__(self, replica: Any, name: str, order: Order, inbox: Inbox) -> None:
         self.inboxes = {name: inbox}
         self._replica = replica
         self._name = name
         self._has_answered = asyncio.Event()
+        self._first_orders: dict[str, Order] | None = {name: order}
         self._orders: dict[str, Order] = {}
         self._next_join: asyncio.Task[object] | None = None
         self._joining = asyncio.Lock()
-        self._reader = asyncio.create_task(self._read(order, inbox))
+        self._reader = asyncio.create_task(self._read(self._first_orders))
         self._reader.add_done_callback(lambda _: self._has_answered.set())
 
     async def join(self, name: str, order: Order, inbox: Inbox) -> bool:
         """False if the feed ended first, so that the request has not begun."""
+        if self._first_orders is not None:
+            self._first_orders[name], self.inboxes[name] = order, inbox
+            return True
         await self._has_answered.wait()
         if not self.inboxes or self._reader.done():
             return False
@@ -95,6 +110,7 @@ class _Feed:
         if not self.inboxes.pop(name, None) or self._reader.done():
             return
         if self.inboxes:
+            await self._has_answered.wait()
             await self._ask("abort", name)
         else:
             self._reader.cancel()
@@ -112,22 +128,28 @@ class _Feed:
             self._reader.cancel()
             return None
 
-    async def _read(self, order: Order, first: Inbox) -> bool:
+    async def _read(self, orders: dict[str, Order]) -> bool:
         """Whether the replica ended the feed, as it does after its last request."""
-        deliveries = self._replica.options(stream=True).generate.remote(self._name, order)
+        self._first_orders = None
+        messages = self._replica.options(stream=True).generate.remote(self._name, orders)
         try:
-            async for pieces, sent_at_s in deliveries:
-                self._has_answered.set()
-                first.has_begun = True
-                for name, piece in pieces:
-                    if piece is None and (inbox := self.inboxes.pop(name, None)):
-                        inbox.close()
-                    elif piece and (inbox := self.inboxes.get(name)):
-                        inbox.put(piece, sent_at_s)
+            async for message in messages:
+                self._hand_out(Delivery.decode(message))
         except (*_LOSSES, asyncio.CancelledError):
-            deliveries.cancel()
+            messages.cancel()
             return False
         return True
+
+    def _hand_out(self, delivery: Delivery) -> None:
+        if not self._has_answered.is_set():
+            self._has_answered.set()
+            for first in self.inboxes.values():
+                first.has_begun = True
+        for name, piece in delivery.pieces:
+            if piece is None and (inbox := self.inboxes.pop(name, None)):
+                inbox.close()
+            elif piece and (inbox := self.inboxes.get(name)):
+                inbox.put(piece, delivery.sent_at_s)
 
 
 class Feeds:

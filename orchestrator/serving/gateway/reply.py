@@ -1,5 +1,6 @@
 """Writes pieces to an ASGI connection. The first one decides the status and the content type."""
 
+from msgspec.structs import replace
 from starlette.types import Send
 
 from orchestrator.serving.protocol import Piece
@@ -15,7 +16,7 @@ class Reply:
     async def send(self, piece: Piece) -> None:
         if self.has_begun and piece.status != 200:
             # The status has gone, so an error can only be the stream's last event.
-            piece = piece._replace(data=b"data: " + piece.data + b"\n\n" + END_OF_STREAM)
+            piece = replace(piece, data=b"data: " + piece.data + b"\n\n" + END_OF_STREAM)
         if not self.has_begun:
             self.has_begun = True
             start = {"status": piece.status, "headers": self._headers(piece)}

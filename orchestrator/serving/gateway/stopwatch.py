@@ -35,8 +35,8 @@ class Stopwatch:
         """`sent_at_s` is on the replica's clock, like the marks; `now_s` is on ours."""
         if self._offset_s is None:
             self._offset_s = now_s - sent_at_s
-        for choice, tokens, marked_at_s in piece.marks:
-            at_s = marked_at_s + self._offset_s
+        for mark in piece.marks:
+            choice, tokens, at_s = mark.choice, mark.tokens, mark.at_s + self._offset_s
             if not self._spans:
                 self.ttft_s = max(0.0, at_s - self._arrived_at_s)
                 into.ttft_s.append(self.ttft_s)

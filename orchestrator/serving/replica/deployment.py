@@ -13,7 +13,7 @@ from ray import serve
 from orchestrator.serving.cluster import internals
 from orchestrator.serving.control.records import Failure, ReplicaRecord
 from orchestrator.serving.options import ReplicaSpec
-from orchestrator.serving.protocol import Call, Delivery, Engine, EngineLostError, Order, Piece
+from orchestrator.serving.protocol import Call, Engine, EngineLostError, Order, Piece
 from orchestrator.serving.replica.feed import Feed
 from orchestrator.serving.replica.health import PULSE_S, Health
 from orchestrator.serving.wire import ApiError, parse_body
@@ -78,10 +78,10 @@ class Replica:
             raise
         self._tasks.append(asyncio.create_task(self._watch()))
 
-    async def generate(self, name: str, order: Order) -> AsyncIterator[Delivery]:
-        """Opens a feed with its first request, and under that one's name."""
+    async def generate(self, name: str, orders: dict[str, Order]) -> AsyncIterator[bytes]:
+        """Opens a feed with its first requests. Each message is a `Delivery`."""
         feed = self._feeds[name] = Feed()
-        feed.add(name, self._answer(order))
+        await self.join(name, orders)
         try:
             async with aclosing(feed.deliveries()) as deliveries:
                 async for delivery in deliveries:

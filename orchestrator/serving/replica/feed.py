@@ -31,15 +31,15 @@ class Feed:
             task.cancel()
             self._has_news.set()
 
-    async def deliveries(self) -> AsyncGenerator[Delivery]:
+    async def deliveries(self) -> AsyncGenerator[bytes]:
         """The first is empty, and tells the gateway that other requests can now join."""
         try:
-            yield Delivery([], time.monotonic())
+            yield Delivery([], time.monotonic()).encode()
             while self._requests or self._pieces:
                 await self._has_news.wait()
                 self._has_news.clear()
                 pieces, self._pieces = self._pieces, []
-                yield Delivery(pieces, time.monotonic())
+                yield Delivery(pieces, time.monotonic()).encode()
                 if (pause_s := _PAUSE_S_PER_REQUEST * len(self._requests)) > _SHORTEST_PAUSE_S:
                     await asyncio.sleep(min(pause_s, _LONGEST_PAUSE_S))
         finally:

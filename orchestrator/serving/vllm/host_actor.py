@@ -23,7 +23,7 @@ from orchestrator.serving.vllm.environment import host_environment
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.plan import Process
 
-_POLL_S = 0.2
+_POLL_S = 0.5
 _SERVING_FLAGS = (
     "--enable-per-request-metrics",
     "--enable-prompt-tokens-details",

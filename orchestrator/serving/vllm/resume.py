@@ -3,6 +3,8 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from orchestrator.serving.protocol import CHAT, Call, Json, Sent
 from orchestrator.serving.stops import StopScanner
 from orchestrator.serving.vllm.relay import is_single_choice
@@ -48,7 +50,7 @@ async def continuation(call: Call, detokenize: Detokenize) -> "Continuation":
             "\ufffd"
         ):
             unsent = _unsent(text, sent, call)
-            return Continuation(call, sent._replace(token_ids=kept), unsent, retracted)
+            return Continuation(call, replace(sent, token_ids=kept), unsent, retracted)
     raise cannot_resume("it broke off inside a character")
 
 
