@@ -11,11 +11,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.peers import harness
-from benchmarks.peers.harness import CORES, FIGURES, middle, say, with_range
+from benchmarks.peers.harness import CORES, middle, say, with_range
 from benchmarks.peers.llama_server import Llama, LlamaSettings
 from orchestrator import api
 from orchestrator.bench import Agents, Fixed, Load, Run, Target
@@ -28,94 +29,97 @@ TP = min(CORES, 9)
 
 @dataclass(frozen=True)
 class Work:
-    """`figure` is to be `ratio` times llama.cpp's. The settings are the best that were found."""
+    """`figure` is to be `ratio` times llama.cpp's. The settings are the best that were found.
+
+    Where no one setting is best for every figure, each figure is compared with the best of `llama`.
+    """
 
     load: Load
     figure: str
     ratio: float
     layout: str
-    llama: LlamaSettings
+    llama: tuple[LlamaSettings, ...] = (LlamaSettings(),)
+
+    @property
+    def figures(self) -> list[str]:
+        return [self.figure, *["later-turn TTFT ms"] * isinstance(self.load, Agents)]
 
 
 WORKS = {
-    "one stream": Work(
-        Fixed(32, 128, requests=2), "decode tok/s", 1.0, f"tp={TP}", LlamaSettings()
-    ),
-    "16 streams": Work(
-        Fixed(32, 128, requests=16, concurrency=16), "output tok/s", 1.5, "tp=1", LlamaSettings()
-    ),
+    "one stream": Work(Fixed(32, 128, requests=2), "decode tok/s", 1.0, f"tp={TP}"),
+    "16 streams": Work(Fixed(32, 128, requests=16, concurrency=16), "output tok/s", 1.5, "tp=1"),
     "agents": Work(
-        Agents(agents=2, turns=3, input_len=3808, turn_len=64, output_len=32),
+        Agents(agents=2, turns=6, input_len=3520, turn_len=64, output_len=32),
         "turns/s",
         1.5,
         f"tp={TP},dcp={TP}",
-        LlamaSettings(slots=1),
+        # One slot prefills the shared prefix once. With a slot each, no turn waits for another.
+        (LlamaSettings(slots=1), LlamaSettings()),
     ),
 }
 LAYOUTS = ("tp=1", f"tp={TP}", f"tp={TP},dcp={TP}")
 LLAMA_CHOICES = {
     "weights": ("f16", "bf16"),
     "flash_attention": ("on", "off"),
-    "slots": (None, 1),
     "unified_kv": (False, True),
     "micro_batch": (128, 512),
 }
 # llama.cpp returns no token ids, so neither side gets its own replies back.
 _SAME_PROMPTS = {"return_token_ids": None}
 
-Server = Callable[[Work], AbstractContextManager[Target]]
+Server = AbstractContextManager[Target]
 
 
-def ours(checkpoint: Path, work: Work) -> AbstractContextManager[Target]:
-    types = {"weights_dtype": "bf16", "kv_dtype": "bf16"}
-    load = work.load.workload
-    return served(api.plan(checkpoint, f"{CORES}xcpu", layout=work.layout, workload=load, **types))
+def ours(checkpoint: Path, load: Load, layout: str) -> Server:
+    given = {"workload": load.workload, "weights_dtype": "bf16", "kv_dtype": "bf16"}
+    return served(api.plan(checkpoint, f"{CORES}xcpu", layout=layout, **given))
 
 
-def theirs(llama: Llama, work: Work) -> AbstractContextManager[Target]:
-    load = work.load.workload
-    context = load.longest_len or load.input_len + load.output_len
-    return llama.served(work.llama, work.load.clients, context)
+def theirs(llama: Llama, load: Load, settings: LlamaSettings) -> Server:
+    lengths = load.workload
+    context = lengths.longest_len or lengths.input_len + lengths.output_len
+    return llama.served(settings, load.clients, context)
 
 
-def measure(server: Server, work: Work, seed: int) -> Run:
-    with server(work) as target:
+def measure(work: Work, server: Callable[[Load, Any], Server], settings: object, seed: int) -> Run:
+    with server(work.load, settings) as target:
         target = replace(target, extra_body=_SAME_PROMPTS)
         clients = work.load.clients
         harness.clean_run(target, Fixed(16, 8, clients, clients))
-        return harness.clean_run(target, work.load, seed=seed)
+        run = harness.clean_run(target, work.load, seed=seed)
+    figures = (f"{middle([run], figure):.4g} {figure}" for figure in work.figures)
+    say(f"  {settings}: {', '.join(figures)}")
+    return run
 
 
-def searched(work: Work, our_server: Server, their_server: Server) -> Work:
+def searched(work: Work, checkpoint: Path, llama: Llama) -> Work:
     """Changes one setting at a time, and keeps each change that helps."""
 
-    def speed(server: Server, tried: Work, settings: object) -> float:
-        value = FIGURES[work.figure](measure(server, tried, seed=0).summary)
-        say(f"  {settings}: {value:.3g} {work.figure}")
-        return value
+    @cache
+    def speed(settings: str | LlamaSettings) -> float:
+        server = partial(ours, checkpoint) if isinstance(settings, str) else partial(theirs, llama)
+        return middle([measure(work, server, settings, seed=0)], work.figure)
 
-    layouts = (replace(work, layout=layout) for layout in dict.fromkeys(LAYOUTS))
-    work = max(layouts, key=lambda tried: speed(our_server, tried, tried.layout))
-    best = speed(their_server, work, work.llama)
-    for name, values in LLAMA_CHOICES.items():
-        for value in set(values) - {getattr(work.llama, name)}:
-            tried = replace(work, llama=replace(work.llama, **{name: value}))
-            if (found := speed(their_server, tried, tried.llama)) > best:
-                work, best = tried, found
-    return work
+    def improved(best: LlamaSettings) -> LlamaSettings:
+        for name, values in LLAMA_CHOICES.items():
+            best = max((replace(best, **{name: value}) for value in values), key=speed)
+        return best
+
+    return replace(work, layout=max(LAYOUTS, key=speed), llama=tuple(map(improved, work.llama)))
 
 
 def rows(
-    name: str, work: Work, mine: list[Run], peer: list[Run], verdicts: harness.Verdicts
+    name: str, work: Work, mine: list[Run], peers: list[list[Run]], verdicts: harness.Verdicts
 ) -> Iterator[list[str]]:
-    def row(figure: str, target: str, is_met: Callable[[float], bool]) -> list[str]:
+    for figure in work.figures:
+        is_rate = figure == work.figure
+        peer = (max if is_rate else min)(peers, key=partial(middle, figure=figure))
         ratio = middle(mine, figure) / middle(peer, figure)
+        target, is_met = (
+            (f"{work.ratio:g}×", ratio >= work.ratio) if is_rate else ("lower", ratio < 1)
+        )
         figures = with_range(mine, figure), with_range(peer, figure)
-        return [name, figure, *figures, f"{ratio:.2f}×", target, verdicts.on(is_met(ratio))]
-
-    yield row(work.figure, f"{work.ratio:g}×", lambda ratio: ratio >= work.ratio)
-    if isinstance(work.load, Agents):
-        yield row("later-turn TTFT ms", "lower", lambda ratio: ratio < 1)
+        yield [name, figure, *figures, f"{ratio:.2f}×", target, verdicts.on(is_met)]
 
 
 def main() -> int:
@@ -126,19 +130,20 @@ def main() -> int:
     options = parser.parse_args()
 
     checkpoint = components.checkpoint(components.SMOLLM)
-    servers = partial(ours, checkpoint), partial(theirs, Llama(options.build.resolve(), checkpoint))
+    llama = Llama(options.build.resolve(), checkpoint)
     table = [["Work", "Figure", "Built-in engine", "llama.cpp", "Ratio", "Target", ""]]
     verdicts = harness.Verdicts()
     print(f"{components.SMOLLM} on {harness.machine()}, median of {options.repeats}")
     for name in options.work or WORKS:
-        work = searched(WORKS[name], *servers) if options.search else WORKS[name]
-        print(f"{name}: {work.load}; {work.layout} against {work.llama}", flush=True)
-        runs: tuple[list[Run], list[Run]] = [], []
-        for seed in range(options.repeats):
-            for server, own in zip(servers, runs, strict=True):
-                own.append(measure(server, work, seed))
-                say(f"  {middle(own[-1:], work.figure):.3g} {work.figure}")
-        table += rows(name, work, *runs, verdicts)
+        work = searched(WORKS[name], checkpoint, llama) if options.search else WORKS[name]
+        say(f"{name}: {work.load}")
+        sides = [(partial(ours, checkpoint), work.layout)]
+        sides += [(partial(theirs, llama), settings) for settings in work.llama]
+        repeats = [
+            [measure(work, *side, seed) for side in sides] for seed in range(options.repeats)
+        ]
+        mine, *peers = map(list, zip(*repeats, strict=True))
+        table += rows(name, work, mine, peers, verdicts)
     harness.print_table(table)
     return verdicts.exit_status
 

@@ -3,7 +3,8 @@
     python -m benchmarks.peers.scaling
 
 The model is tiny, so the costs around it show. Memory is how far the peaks of all the server's
-processes rise during a run, and the largest of the repeats counts.
+processes rise during a run, and the largest of the repeats counts. The KV cache has a fixed size
+but takes its pages as they are first written, so the warm-up fills it.
 """
 
 import sys
@@ -70,9 +71,10 @@ def main() -> int:
     growths: dict[Fixed, list[int]] = {load: [] for load in loads}
     with tempfile.TemporaryDirectory() as folder:
         model = models.save_one_kv_head(Path(folder))
-        settings = {"max_num_seqs": 256, "max_model_len": "16k", "kv_cache_bytes": "64MiB"}
+        settings = {"max_num_seqs": 256, "max_model_len": "16k", "kv_cache_bytes": "16MiB"}
         with served(api.plan(model, "2xcpu", layout="tp=2,dcp=2", **settings)) as target:
-            harness.clean_run(target, Fixed(32, 8, 8, 8))
+            kv_tokens = harness.replicas_of(target)[0]["kv_tokens"]
+            harness.clean_run(target, Fixed(256, 8, kv_tokens // 256, 8))
             for load in loads * options.repeats:
                 harness.say(str(load))
                 with noting_growth(target, growths[load]):

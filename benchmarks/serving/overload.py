@@ -16,7 +16,8 @@ FLAGS = ("--devices", "1xcpu", "--max-num-seqs", PLACES, "--shed-ttft-ms", SHED_
 
 def main() -> None:
     with Server.start(SMOLLM, *FLAGS) as server:
-        full_batch = Fixed(**LENGTHS, requests=8 * PLACES, concurrency=PLACES)
+        # More clients than places, so that no place stands empty between two requests.
+        full_batch = Fixed(**LENGTHS, requests=12 * PLACES, concurrency=PLACES + 2)
         # The first run also pays for touching the engine's memory.
         sustainable = max(run_load(server.url, full_batch).summary.turns_s for _ in range(2))
         print(f"sustainable: {sustainable:.2f} requests/s; --shed-ttft-ms {SHED_TTFT_MS}")

@@ -17,6 +17,7 @@ from tests.components import SMOLLM
 from tests.serving.server import Server
 
 STREAMS, TOKENS, REPEATS = 256, 128, 3
+TARGET_MS = 0.25
 
 
 def cpu_seconds(server: Server, engine: Path) -> Counter[str]:
@@ -30,7 +31,7 @@ def cpu_seconds(server: Server, engine: Path) -> Counter[str]:
     return spent
 
 
-def main() -> None:
+def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         engine = Path(folder) / "vllm"
         engine.write_text(f"#!{sys.executable}\n{Path(instant_engine.__file__).read_text()}")
@@ -46,11 +47,13 @@ def main() -> None:
                 assert summary.output_tokens == STREAMS * TOKENS
                 spent = cpu_seconds(server, engine) - before
                 costs.append(spent.total() * 1000 / summary.output_tokens)
-    print(f"{statistics.median(costs):.3f} ms of CPU a token (median of {REPEATS})")
+    listed = ", ".join(f"{cost:.3f}" for cost in costs)
+    print(f"{statistics.median(costs):.3f} ms of CPU a token, the median of {listed}")
     print(f"TPOT {summary.tpot_ms.mean:.1f} ms, paced at {instant_engine.STEP_S * 1000:.0f} ms")
     for name, seconds in spent.most_common(6):
         print(f"  {seconds * 1000 / summary.output_tokens:.3f} {name}")
+    return statistics.median(costs) >= TARGET_MS
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
