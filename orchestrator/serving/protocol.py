@@ -19,7 +19,7 @@ class EngineLostError(Exception):
     """The engine can serve no more. The message is the cause."""
 
 
-class _Light(Struct, frozen=True, array_like=True, gc=False):
+class _Light(Struct, array_like=True, gc=False):
     """Made, sent or kept for every token, where a named tuple and pickle would cost the most."""
 
 
