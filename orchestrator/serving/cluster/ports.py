@@ -1,5 +1,6 @@
-"""Opens the endpoint's address, and checks it before anything loads."""
+"""Opens ports, finds free ones, and checks the endpoint's before anything loads."""
 
+import contextlib
 import errno
 import socket
 
@@ -9,6 +10,15 @@ def open_port(
 ) -> socket.socket:
     family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     return socket.create_server((host, port), family=family, backlog=backlog, reuse_port=shared)
+
+
+def free_ports(host: str, count: int) -> list[int]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket(family)) for _ in range(count)]
+        for probe in probes:
+            probe.bind((host, 0))
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def check_port(host: str, port: int) -> str | None:

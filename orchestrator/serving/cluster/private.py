@@ -4,12 +4,12 @@ import json
 import os
 import secrets
 import site
-import socket
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from orchestrator.serving.cluster.ports import free_ports
 from orchestrator.serving.guarded import GuardedProcess, scratch_folder
 from orchestrator.spec.errors import StartError
 
@@ -58,10 +58,7 @@ def token_environment() -> dict[str, str]:
 
 
 def free_port(address: str = LOOPBACK) -> int:
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-        probe.bind((address, 0))
-        port: int = probe.getsockname()[1]
-        return port
+    return free_ports(address, 1)[0]
 
 
 class PrivateNode:

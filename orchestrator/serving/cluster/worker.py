@@ -1,12 +1,11 @@
 """What every actor that holds a replica's devices can do."""
 
-import contextlib
 import os
-import socket
 from dataclasses import dataclass
 
 import ray
 
+from orchestrator.serving.cluster.ports import free_ports
 from orchestrator.serving.cluster.private import restore_user_environment
 
 
@@ -26,9 +25,4 @@ class Worker:
         return Place(node, ray.util.get_node_ip_address(), os.getpid())
 
     def free_ports(self, address: str, count: int) -> list[int]:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        with contextlib.ExitStack() as stack:
-            probes = [stack.enter_context(socket.socket(family)) for _ in range(count)]
-            for probe in probes:
-                probe.bind((address, 0))
-            return [probe.getsockname()[1] for probe in probes]
+        return free_ports(address, count)
