@@ -3,7 +3,7 @@
 Inputs are rounded to the weight's type, or to bfloat16 beside FP8, as tensor cores need.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -31,13 +31,10 @@ def linear(
     if scales is None:
         out.copy_(reference.linear(x.to(weight.dtype), weight))
     elif out.numel():
-        tiling = _tiling(weight, scales, len(x))
-        grid = (
-            triton.cdiv(len(x), tiling["tile_rows"]),
-            triton.cdiv(len(weight), tiling["tile_features"]),
-        )
+        tiling = _Tiling.of(weight, scales, len(x))
+        grid = triton.cdiv(len(x), tiling.tile_rows), tiling.feature_tiles
         matrix = arguments((weight[None], scales.values[None]))
-        _linear[grid](strided(x), *matrix, strided(out), len(x), **tiling)
+        _linear[grid](strided(x), *matrix, strided(out), len(x), tiling, **tiling.options)
     return out if bias is None else out.add_(bias)
 
 
@@ -54,52 +51,62 @@ def expert_linear(
     Each row of `x` feeds `len(out) // len(x)` neighbouring rows of `out`.
     """
     if out.numel():
-        experts, features, _ = weights.shape
-        tiling = _tiling(weights, scales, len(out) // experts)
+        experts, fan_out = len(weights), len(out) // len(x)
+        tiling = _Tiling.of(weights, scales, len(out) // experts)
         matrices = arguments((weights, None if scales is None else scales.values))
-        _expert_linear[triton.cdiv(features, tiling["tile_features"]), experts](
-            strided(x), *matrices, order, bounds, strided(out), len(out) // len(x), **tiling
+        _expert_linear[tiling.feature_tiles, experts](
+            strided(x), *matrices, order, bounds, strided(out), fan_out, tiling, **tiling.options
         )
     return out
 
 
-def _tiling(weight: Tensor, scales: BlockScales | None, rows: int) -> dict[str, Any]:
-    """Few rows take narrow tiles, so that there are programs enough to draw full bandwidth."""
-    is_tall = rows >= _MANY_ROWS
-    step = _PLAIN_STEP if scales is None else scales.block_size
-    return {
-        "num_features": weight.shape[-2],
-        "depth": weight.shape[-1],
-        "step": step,
-        "offset": 0 if scales is None else scales.offset,
-        "tile_rows": _MANY_ROWS if is_tall else LEAST_DOT_SIDE,
-        "tile_features": 128 if is_tall else 32,
-        "tile_depth": dot_side(step),
-        "num_warps": 8 if is_tall else 4,
-        "num_stages": 2 if is_tall else 4,
-    }
+class _Tiling(NamedTuple):
+    """Each `step` of the depth is one block of scales, and the first begins `offset` early."""
+
+    num_features: int
+    depth: int
+    step: int
+    offset: int
+    tile_rows: int
+    tile_features: int
+    tile_depth: int
+
+    @classmethod
+    def of(cls, weight: Tensor, scales: BlockScales | None, rows: int) -> "_Tiling":
+        """Few rows take narrow tiles, so that there are programs enough to draw full bandwidth."""
+        step, offset = (_PLAIN_STEP, 0) if scales is None else (scales.block_size, scales.offset)
+        tile = (_MANY_ROWS, 128) if rows >= _MANY_ROWS else (LEAST_DOT_SIDE, 32)
+        return cls(weight.shape[-2], weight.shape[-1], step, offset, *tile, dot_side(step))
+
+    @property
+    def feature_tiles(self) -> int:
+        return -(-self.num_features // self.tile_features)
+
+    @property
+    def options(self) -> dict[str, int]:
+        is_tall = self.tile_rows == _MANY_ROWS
+        return {"num_warps": 8 if is_tall else 4, "num_stages": 2 if is_tall else 4}
 
 
 @triton.jit
 def _product(
     inputs: Value,
+    outputs: Value,
     live: Value,
     weights: Strided,
     scales: "Strided | None",
     matrix: Value,
-    features: Value,
-    is_feature: Value,
-    depth: tl.constexpr,
-    step: tl.constexpr,
-    offset: tl.constexpr,
-    tile_depth: tl.constexpr,
-) -> Value:
-    """`inputs` point to rows. Each `step` of the depth is one block, whose sum takes its scale."""
+    feature_tile: Value,
+    tiling: tl.constexpr,
+) -> None:
+    """`inputs` and `outputs` point to rows, of which the `live` ones get one tile of features."""
+    features = feature_tile * tiling.tile_features + tl.arange(0, tiling.tile_features)
+    is_feature = features < tiling.num_features
     total = tl.zeros((inputs.shape[0], features.shape[0]), tl.float32)
-    starts, places = at(weights, matrix, features)[None, :], tl.arange(0, tile_depth)
-    for block in range((offset + depth + step - 1) // step):
-        columns = block * step - offset + places
-        inside = (places < step) & (columns >= 0) & (columns < depth)
+    starts, places = at(weights, matrix, features)[None, :], tl.arange(0, tiling.tile_depth)
+    for block in range((tiling.offset + tiling.depth + tiling.step - 1) // tiling.step):
+        columns = block * tiling.step - tiling.offset + places
+        inside = (places < tiling.step) & (columns >= 0) & (columns < tiling.depth)
         left = tl.load(inputs[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0)
         right = tl.load(starts + columns[:, None], inside[:, None] & is_feature[None, :], 0.0)
         if scales is None:
@@ -107,7 +114,7 @@ def _product(
         else:
             factors = tl.load(at(scales, matrix, features) + block, is_feature, other=0.0)
             total += dot(left, right.to(tl.bfloat16)) * factors[None, :]
-    return total
+    tl.store(outputs[:, None] + features[None, :], total, live[:, None] & is_feature[None, :])
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -117,21 +124,11 @@ def _linear(
     scales: Strided,
     out: Strided,
     num_rows: Value,
-    num_features: tl.constexpr,
-    depth: tl.constexpr,
-    step: tl.constexpr,
-    offset: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_features: tl.constexpr,
-    tile_depth: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
-    features = tl.program_id(1) * tile_features + tl.arange(0, tile_features)
-    inputs, live, inside = at(x, rows, 0), rows < num_rows, features < num_features
-    total = _product(
-        inputs, live, weight, scales, 0, features, inside, depth, step, offset, tile_depth
-    )
-    tl.store(at(out, rows, 0)[:, None] + features[None, :], total, live[:, None] & inside[None, :])
+    rows = tl.program_id(0) * tiling.tile_rows + tl.arange(0, tiling.tile_rows)
+    inputs, outputs = at(x, rows, 0), at(out, rows, 0)
+    _product(inputs, outputs, rows < num_rows, weight, scales, 0, tl.program_id(1), tiling)
 
 
 @triton.jit
@@ -143,24 +140,12 @@ def _expert_linear(
     bounds: Value,
     out: Strided,
     fan_out: tl.constexpr,
-    num_features: tl.constexpr,
-    depth: tl.constexpr,
-    step: tl.constexpr,
-    offset: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_features: tl.constexpr,
-    tile_depth: tl.constexpr,
+    tiling: tl.constexpr,
 ) -> None:
-    features = tl.program_id(0) * tile_features + tl.arange(0, tile_features)
-    expert, inside = tl.program_id(1), features < num_features
+    expert = tl.program_id(1)
     end = tl.load(bounds + expert + 1)
-    for first in range(tl.load(bounds + expert), end, tile_rows):
-        places = first + tl.arange(0, tile_rows)
-        live = places < end
-        rows = tl.load(order + places, live, other=0)
-        inputs = at(x, rows // fan_out, 0)
-        total = _product(
-            inputs, live, weights, scales, expert, features, inside, depth, step, offset, tile_depth
-        )
-        results = at(out, rows, 0)[:, None] + features[None, :]
-        tl.store(results, total, live[:, None] & inside[None, :])
+    for first in range(tl.load(bounds + expert), end, tiling.tile_rows):
+        places = first + tl.arange(0, tiling.tile_rows)
+        rows = tl.load(order + places, places < end, other=0)
+        inputs, outputs = at(x, rows // fan_out, 0), at(out, rows, 0)
+        _product(inputs, outputs, places < end, weights, scales, expert, tl.program_id(0), tiling)
