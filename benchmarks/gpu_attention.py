@@ -5,7 +5,7 @@
 Ours reads shuffled pages and also returns the LSE. PyTorch gets the same tokens in one piece, and
 the best of its fused kernels, with a KV head's queries either as heads or as rows. Both run as
 graphs on a cold L2 cache. Bandwidth counts the cache's bytes once, against the memory's rated peak.
-Exits with 1 if a result is wrong, or a case stays below 80% of that peak.
+Exits with 1 if a result is wrong, or a memory-bound case stays below 80% of that peak.
 """
 
 import argparse
@@ -28,6 +28,8 @@ from orchestrator.engine.cuda import device
 from orchestrator.engine.kernels import PagedKV, reference
 
 TARGET_SHARE = 0.8
+# At an H200's bandwidth this takes half of its rated FLOP/s.
+MOST_MEMORY_BOUND_FLOP_PER_BYTE = 100
 PAGE_SIZE = 16
 FUSED = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 Timer = Callable[[Callable[[], Tensor]], float]
@@ -41,6 +43,17 @@ class Case(NamedTuple):
     kv_heads: int
     key_dim: int
     value_dim: int
+
+    @property
+    def flop_per_byte(self) -> float:
+        """Two for each number of a key or value, which has two bytes. A latent serves as both."""
+        used = self.key_dim + self.value_dim
+        stored = used if self.key_dim == self.value_dim else self.key_dim
+        return self.heads * used / (self.kv_heads * stored)
+
+    @property
+    def is_memory_bound(self) -> bool:
+        return self.flop_per_byte <= MOST_MEMORY_BOUND_FLOP_PER_BYTE
 
 
 CASES = (
@@ -128,9 +141,14 @@ def main() -> int:
         size, ours_s, merge_s, torch_s = measure(
             case, options.sequences, options.tokens, gpu, graph_time_s
         )
-        shares.append(size / ours_s / peak_bytes_s)
+        share = size / ours_s / peak_bytes_s
         peer = f"{torch_s * 1e6:9.0f}{torch_s / ours_s:9.2f}×" if torch_s else f"{'none':>9}{'':10}"
-        print(f"{case.name:20}{ours_s * 1e6:9.0f}{shares[-1]:9.0%}{peer}{merge_s * 1e6:8.1f}")
+        line = f"{case.name:20}{ours_s * 1e6:9.0f}{share:9.0%}{peer}{merge_s * 1e6:8.1f}"
+        if case.is_memory_bound:
+            shares.append(share)
+        else:
+            line += f"  compute-bound: {size * case.flop_per_byte / ours_s / 1e12:.0f} TFLOP/s"
+        print(line)
     return int(min(shares) < TARGET_SHARE)
 
 

@@ -111,10 +111,13 @@ def _launch(
     (rows, heads, _), gpu = query.shape, device.properties(query.device)
     group, page_size = heads // cache.kv_heads, 1 if sequences is None else cache.page_size
     capacity = page_table.shape[1] * page_size
-    tile = _Tile.fitting(cache, group, rows > len(page_table), gpu.shared_bytes)
+    is_prefill = rows > len(page_table)
+    tile = _Tile.fitting(cache, group, is_prefill, gpu.shared_bytes)
     head_tiles = cache.kv_heads * triton.cdiv(group, tile.heads)
+    # Only a row that leads others works. In a prefill there may be as few as one a tile.
+    leaders = triton.cdiv(rows, tile.rows) if is_prefill else rows
     splits = min(
-        gpu.multiprocessors * tile.resident // (rows * head_tiles),
+        gpu.multiprocessors * tile.resident // (leaders * head_tiles),
         capacity // _LEAST_SPLIT_TOKENS,
         GPU_SPLIT_NUMBERS // (rows * heads * (cache.value_dim + 1)),
     )

@@ -85,6 +85,19 @@ def test_paged_attention(gpu, shape, dtype, page_size, rows):
     assert_agree(gpu, compute, dtype)
 
 
+def test_a_long_context_is_still_split_beside_a_prefill_chunk(gpu, monkeypatch):
+    merge = mock.Mock(wraps=cuda.attention.merge_attention)
+    monkeypatch.setattr(cuda.attention, "merge_attention", merge)
+
+    def compute(put):
+        cache, table, _ = filled_cache(put, (1, 4, 32, 32, False), torch.bfloat16, [700, 40])
+        paging = cache, table, put(ints([0, *[1] * 40])), put(ints([700, *range(1, 41)]))
+        return [kernels.paged_attention(put(torch.randn(41, 4, 32)), *paging, 0.3, with_lse=True)]
+
+    assert_agree(gpu, compute, torch.bfloat16)
+    merge.assert_called_once()
+
+
 @pytest.mark.parametrize(("shape", "dtype"), [(MLA, FP8), (ODD, torch.float32)])
 def test_sparse_attention(gpu, shape, dtype):
     def compute(put):
@@ -216,6 +229,11 @@ def test_index_scores(gpu, dtype):
         return [scores]
 
     assert_agree(gpu, compute, dtype)
+
+
+def test_the_benchmark_asks_for_bandwidth_only_where_memory_is_the_limit():
+    cases = [(round(case.flop_per_byte), case.is_memory_bound) for case in gpu_attention.CASES]
+    assert cases == [(8, True), (16, True), (30, True), (242, False)]
 
 
 @pytest.mark.parametrize("case", gpu_attention.CASES[1:3], ids=lambda case: case.name)
