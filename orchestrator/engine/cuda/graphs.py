@@ -12,7 +12,7 @@ from orchestrator.engine.batch import Batch, Padding
 from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.cuda import device
 from orchestrator.engine.layers.decoder import Decoder
-from orchestrator.engine.step import GroupStep, Step
+from orchestrator.engine.step import Chunk, GroupStep, Step
 from orchestrator.spec.model import LatentAttention
 
 _SHORTEST_INDEXED_CONTEXT = 4096
@@ -37,6 +37,11 @@ class Graphs:
             batch.load(idle, padding)
             model(batch, draft)  # Compiles kernels and connects NCCL, which a capture may not do.
             self._graphs[padding, draft] = record(partial(model, batch, draft))
+        # Kernels have variants by the number of rows, and a request must not wait to compile one.
+        for rows, draft in product(_prefill_rows(config), passes):
+            chunk = Chunk(seat=0, start=0, tokens=[0] * rows, num_logits=1)
+            batch.load(Step([GroupStep([chunk])] * config.layout.dp))
+            model(batch, draft)
 
     def padding_for(self, step: Step) -> Padding | None:
         """The smallest graph's that holds the step, if any does."""
@@ -63,6 +68,15 @@ def _rows(config: EngineConfig) -> list[int]:
     powers = [1 << exponent for exponent in range(most.bit_length())]
     halfway = [power * 3 // 2 for power in powers if power >= 16]
     return sorted({min(rows, most) for rows in (*powers, *halfway, most)})
+
+
+def _prefill_rows(config: EngineConfig) -> list[int]:
+    """Of steps that no graph holds. No variant serves less than a fourfold range of sizes."""
+    settings = config.settings
+    fewest = graph_rows(settings) + 1
+    most = min(settings.max_num_batched_tokens, settings.max_model_len)
+    sizes = (fewest << step for step in range(0, most.bit_length(), 2))
+    return sorted({min(rows, most) for rows in sizes})
 
 
 def _contexts(config: EngineConfig) -> list[int]:

@@ -133,17 +133,19 @@ def test_a_rank_compiles_and_stays_within_its_plan(name, capability, tmp_path, m
     config = configure(tmp_path, layout, 1 << 16, "gpu", **LIMITS, **types)
     compiled = compile_instead_of_launching(monkeypatch, capability)
     rank0 = start_alone(config, monkeypatch)
+    at_start = set(compiled)
 
     decode = Chunk(0, 30_000, [1], num_logits=1, new_blocks=[5])
-    prefill = Chunk(1, 28_000, [1] * 4095, num_logits=1)
+    prefills = (Chunk(1, 28_000, [1] * rows, num_logits=1) for rows in (7, 64, 700, 4095))
     with Watch() as watch:
-        for chunks in [decode], [decode, prefill]:
+        for chunks in [decode], *([decode, chunk] for chunk in prefills):
             logits = rank0.execute(Step([GroupStep(chunks)] * config.layout.dp))
             assert logits.shape == (len(chunks) * config.layout.dp, config.model.vocab_size)
 
     peak = rank0.workspace.nbytes + rank0.batch.nbytes + watch.peak_bytes
     assert watch.peak_bytes > 0
     assert peak <= workspace_bytes(config.model, config.layout, config.settings, "gpu")
+    assert not [binary.name for key, binary in compiled.items() if key not in at_start]
     assert {"_attend", "_merge"} <= {binary.name for binary in compiled.values()}
     for binary in compiled.values():
         assert f".target sm_{capability}" in binary.asm["ptx"]
