@@ -55,6 +55,8 @@ def tune(
     sent = load.within(context)
     if left_out := load.requests - sent.requests:
         say(f"Leaving out {counted(left_out, 'request')} of over {context:,} tokens.")
+    if len(candidates) < layouts:
+        say(f"The plan has only {counted(len(candidates), 'layout')} to measure.")
     journal = Journal(Path(folder), plan, sent, vllm_bin)
     if vllm_bin:
         serve_arguments = [*serve_arguments, f"--vllm-bin={vllm_bin}"]

@@ -79,13 +79,14 @@ def tune(
         version = _vllm_version(options, first, entry.vllm_program, passed_on.get("address"))
         first = replace(first, engine=replace(first.engine, version=version))
     plan, load = _planned(first, shape, options.layout, chosen or [])
+    usual = 1 if options.layout else _USUAL_LAYOUTS
     loads.interrupt_on_sigterm()
     try:
         tuned = tuning.tune(
             plan,
             load,
             folder,
-            layouts=len(chosen or ()) or (_USUAL_LAYOUTS if layouts is None else layouts),
+            layouts=len(chosen or ()) or (usual if layouts is None else layouts),
             serve_arguments=_arguments(passed_on),
             vllm_bin=vllm_bin,
             timeout_s=timeout,

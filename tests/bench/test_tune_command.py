@@ -101,7 +101,7 @@ def test_the_measured_best_wins_over_the_predicted(command, hardware):
 
 
 def test_plan_reads_the_calibration_and_predicts_what_was_measured(command, hardware):
-    assert command(*TUNE).status == 0
+    assert "only 3 layouts to measure" in command(*TUNE, "--layouts", 9).err
     other = ("--input-len", 700, "--concurrency", 1, "--layout", "tp=2")
     before = planned(command, *other).best.predicted
     after = planned(command, *other, "--calibration", "tuning/calibration.json").best.predicted
