@@ -21,6 +21,7 @@ def check(gpu, oracle, layout, monkeypatch, **settings):
         return replay(graphs, step, padding)
 
     monkeypatch.setattr(Graphs, "replay", counting)
+    settings["max_num_batched_tokens"] = 20  # A start runs a prefill that long.
     config = configure(oracle.checkpoint, layout, device_kind="gpu", **settings)
     long = oracle.prompt(BLOCK_TOKENS + 2, seed=0)
     with running(config, prepare=simulate_gpu if gpu.type == "cpu" else None) as replica:
