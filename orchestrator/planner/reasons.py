@@ -86,9 +86,9 @@ def dcp_trade(
     start = dcp_wins_from(*pair, problem.workload)
     if start is None:
         context = min(sharded.settings.max_model_len, plain.settings.max_model_len)
-        yield f"At this load {dcp} is no faster than dcp=1 for any context up to {context:,}."
+        yield f"At this load {dcp} is no faster than dcp=1, nor with contexts of up to {context:,}."
     elif start == 0:
-        yield f"At this load {dcp} is faster than dcp=1 for prompts of any length."
+        yield f"At this load {dcp} is faster than dcp=1, with shorter prompts too."
     else:
         about = float(f"{start:.2g}")
         yield f"At this load {dcp} starts to win at prompts of about {about:,.0f} tokens."

@@ -7,8 +7,6 @@ from orchestrator.planner.latency.deployment import Deployment
 from orchestrator.planner.latency.prediction import predict
 from orchestrator.spec.workload import Workload
 
-SHORTEST_INPUT = 256
-
 
 def dcp_gain(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) -> float:
     """How many times sooner a request ends with DCP: in a closed loop, the throughput ratio."""
@@ -18,7 +16,8 @@ def dcp_gain(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) 
 def dcp_wins_from(with_dcp: Deployment, without_dcp: Deployment, workload: Workload) -> int | None:
     """The input length from which DCP is faster at this load, to within 5%.
 
-    0 if it always is; None if it is not at any length that the context allows.
+    The search starts from the workload's own length, so the answer agrees with its prediction.
+    0 if DCP wins at every shorter length too; None if it does not at any longer one.
     """
 
     def wins(input_len: int) -> bool:
@@ -26,12 +25,14 @@ def dcp_wins_from(with_dcp: Deployment, without_dcp: Deployment, workload: Workl
 
     context = min(with_dcp.settings.max_model_len, without_dcp.settings.max_model_len)
     longest = max(1, context - workload.output_len)
-    loses, wins_at = 0, min(SHORTEST_INPUT, longest)
+    loses = wins_at = min(workload.input_len, longest)
+    while loses and wins(loses):
+        loses, wins_at = loses // 2, loses
     while not wins(wins_at):
         if wins_at == longest:
             return None
         loses, wins_at = wins_at, min(2 * wins_at, longest)
-    while loses and wins_at > 1.05 * loses:
+    while loses and wins_at > max(1.05 * loses, loses + 1):
         middle = round(sqrt(loses * wins_at))
         loses, wins_at = (loses, middle) if wins(middle) else (middle, wins_at)
     return wins_at if loses else 0

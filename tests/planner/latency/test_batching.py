@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 from orchestrator.planner.latency import choose_batching, dcp_gain, dcp_wins_from, predict
 from orchestrator.spec.workload import Workload
@@ -87,6 +88,14 @@ def test_dcp_wins_from_a_length_that_falls_as_clients_are_added():
     assert dcp_gain(*pair, replace(few, input_len=length)) > 1
     assert dcp_gain(*pair, replace(few, input_len=round(length / 1.06))) < 1
     assert dcp_wins_from(*pair, many) < length / 3
+
+
+def test_the_crossover_agrees_with_the_workloads_own_prediction():
+    pair = [deployed(layout, shape(MLA)) for layout in ("tp=8,dcp=8", "tp=8")]
+    for clients, input_len in product((2, 32, 512), (1, 20, 100, 3000, 60_000)):
+        workload = Workload(input_len, 4000, clients)
+        length = dcp_wins_from(*pair, workload)
+        assert (length is not None and length <= input_len) == (dcp_gain(*pair, workload) > 1)
 
 
 def test_dcp_may_never_win_or_always():
