@@ -25,7 +25,8 @@ async def complete(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
     for number in range(1, tokens + 1):
-        await asyncio.sleep(STEP_S - time.monotonic() % STEP_S)
+        if number > 1:
+            await asyncio.sleep(STEP_S - time.monotonic() % STEP_S)
         choice = {"index": 0, "text": " word", "logprobs": None, "token_ids": [number]}
         ending = {"finish_reason": "length" if number == tokens else None}
         await response.write(_event([choice | ending], prompt_tokens, number))

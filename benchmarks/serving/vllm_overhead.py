@@ -1,6 +1,8 @@
 """What the endpoint adds to TTFT and TPOT, against the same vLLM process asked on its socket.
 
 ORCHESTRATOR_TEST_VLLM=.cache/vllm python -m benchmarks.serving.vllm_overhead
+
+An instant engine goes first, since the scatter of a real prefill on a CPU can hide the figure.
 """
 
 import asyncio
@@ -11,11 +13,12 @@ import time
 import aiohttp
 import psutil
 
+from benchmarks.serving.path_cost import instant_server
 from tests import components
 from tests.serving.server import Server
 
-REPEATS = {1: 21, 16: 5}
-PROMPT_TOKENS, OUTPUT_TOKENS = 8, 16
+STREAMS, REPEATS = (1, 16), 21
+PROMPT_TOKENS, OUTPUT_TOKENS = 8, 8
 
 
 async def stream(session: aiohttp.ClientSession) -> tuple[float, float]:
@@ -28,17 +31,19 @@ async def stream(session: aiohttp.ClientSession) -> tuple[float, float]:
     return (times_s[0] - sent_s) * 1000, (times_s[-1] - times_s[0]) * 1000 / (OUTPUT_TOKENS - 1)
 
 
-async def compare(url: str, socket_path: str) -> None:
+async def compare(server: Server) -> None:
+    command = next(one.cmdline() for one in server.processes() if "--uds" in one.cmdline())
+    socket_path = command[command.index("--uds") + 1]
     # vLLM closes a connection that has been idle for five seconds.
     to_socket = aiohttp.UnixConnector(socket_path, keepalive_timeout=2)
     async with (
         aiohttp.ClientSession("http://vllm", connector=to_socket) as direct,
-        aiohttp.ClientSession(url) as served,
+        aiohttp.ClientSession(server.url) as served,
     ):
         print("streams  TTFT ms: direct  served  added    TPOT ms: direct  served  added")
-        for streams, repeats in REPEATS.items():
+        for streams in STREAMS:
             timings: dict[object, list[tuple[float, float]]] = {direct: [], served: []}
-            for _ in range(1 + repeats):
+            for _ in range(1 + REPEATS):
                 for session, kept in timings.items():
                     kept += await asyncio.gather(*(stream(session) for _ in range(streams)))
             (ttft, tpot), (our_ttft, our_tpot) = (
@@ -62,11 +67,14 @@ def seconds_to_fail(server: Server) -> None:
 
 
 def main() -> None:
+    print("An instant engine")
+    with instant_server() as server:
+        asyncio.run(compare(server))
+    print("vLLM")
     engine = ("--engine", "vllm", "--vllm-bin", components.vllm_environment() / "bin" / "vllm")
-    sizes = ("--devices", "1xcpu", "--dtype", "float32", "--max-num-seqs", max(REPEATS))
+    sizes = ("--devices", "1xcpu", "--dtype", "float32", "--max-num-seqs", max(STREAMS))
     with Server.start(components.SMOLLM, *engine, *sizes, "--max-model-len", 1024) as server:
-        command = next(one.cmdline() for one in server.processes() if "--uds" in one.cmdline())
-        asyncio.run(compare(server.url, command[command.index("--uds") + 1]))
+        asyncio.run(compare(server))
         seconds_to_fail(server)
 
 

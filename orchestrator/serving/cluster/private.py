@@ -42,12 +42,13 @@ FAST_SERVE = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
 }
-# Nothing reads a private Ray's metrics and events, and collecting them takes CPU time from ranks.
+# Ray's daemons share a private cluster's cores with the ranks, and nothing reads their metrics.
 QUIET_RAY = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_timeline": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
