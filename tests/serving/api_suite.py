@@ -172,6 +172,17 @@ class ApiSuite:
         assert response.json()["error"].keys() >= {"message", "type", "param", "code"}
         assert words in response.json()["error"]["message"]
 
+    def test_bodies_near_the_size_limit_reach_the_engine_together(self, server):
+        body = json.dumps({"prompt": COUNTING, "temperature": 0, "max_tokens": 2}).ljust(2**25 - 1)
+        headers = {"content-type": "application/json"}
+
+        def post(_):
+            return server.http.post("/v1/completions", content=body, headers=headers)
+
+        with ThreadPoolExecutor() as pool:
+            answers = [response.raise_for_status().json() for response in pool.map(post, range(3))]
+        assert [answer["choices"][0]["text"] for answer in answers] == [" 6"] * 3
+
     def test_each_key_opens_its_own_routes(self, server):
         stranger = openai.OpenAI(base_url=f"{server.url}/v1", api_key=ADMIN_KEY)
         with pytest.raises(openai.AuthenticationError):

@@ -41,6 +41,8 @@ FAST_SERVE = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    # gRPC's own 4 MiB is less than one image, or than a burst of long prompts.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
 }
 # Ray's daemons share a private cluster's cores with the ranks, and nothing reads their metrics.
 QUIET_RAY = {
