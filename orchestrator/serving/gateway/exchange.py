@@ -1,5 +1,6 @@
 """One completion request, from its arrival to its last byte, on as many replicas as it takes."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -60,6 +61,7 @@ class Exchange:
         finally:
             # Before the last byte, so that a client's next request or scrape finds this one over.
             self._finish(outcome)
+        await asyncio.sleep(0)  # The receipt leaves in the event loop's next turn.
         await self._reply.send(last)
 
     async def _answer(self, body: bytes) -> Piece:
