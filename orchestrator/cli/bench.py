@@ -10,6 +10,7 @@ import typer
 from orchestrator.cli import loads
 from orchestrator.cli.admin import DEFAULT_URL
 from orchestrator.cli.loads import LoadOptions, option
+from orchestrator.spec import extras
 from orchestrator.spec.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def bench(
 ) -> None:
     """Measure the speed or the accuracy of any OpenAI endpoint, or compare saved runs."""
     flags = {**locals(), "eval": questions}
-    loads.check_installed("aiohttp", "numpy")
+    extras.require("Measuring", "aiohttp", "numpy")
     from orchestrator.bench.run_file import run_to_json
 
     loads.check_writable(output, html, inputs=[*(saved or ()), trace, questions])

@@ -1,6 +1,5 @@
 """What `bench` and `tune` share: the options that shape a load, and stopping cleanly."""
 
-import importlib.util
 import os
 import signal
 from collections.abc import Iterable
@@ -98,13 +97,6 @@ def refuse_given(options: dict[str, Any], names: tuple[str, ...], reason: str) -
     for name in names:
         if options[name] is not None:
             raise BadInputError(f"--{name.replace('_', '-')} {reason}.")
-
-
-def check_installed(*modules: str) -> None:
-    if missing := next((name for name in modules if not importlib.util.find_spec(name)), None):
-        raise BadInputError(
-            f"Measuring needs {missing}. In the project's folder, run: pip install '.[serve]'"
-        )
 
 
 def check_writable(*paths: Path | None, inputs: Iterable[Path | None] = ()) -> None:

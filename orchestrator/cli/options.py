@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.extras import how_to_install
 from orchestrator.spec.plan import Plan
 
 
@@ -109,6 +110,6 @@ def _ray_pools(address: str) -> Any:
         from orchestrator.discovery.ray_nodes import read_pools
     except ModuleNotFoundError as error:
         raise BadInputError(
-            f"Reading a Ray cluster needs {error.name}. Install dcp-orchestrator[serve]."
+            f"Reading a Ray cluster needs {error.name}. {how_to_install('serve')}"
         ) from None
     return read_pools(address)

@@ -1,15 +1,12 @@
 """`orchestrator serve`."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from orchestrator.cli.options import PlanOptions, with_plan_options
-from orchestrator.spec.errors import BadInputError
-
-_NEEDED_TO_SERVE = ("ray", "aiohttp", "prometheus_client", "starlette", "tokenizers", "torch")
+from orchestrator.spec import extras
 
 
 def _option(panel: str, metavar: str | None, description: str, *names: str) -> Any:
@@ -80,10 +77,7 @@ def serve(
     flags = {
         name: value for name, value in locals().items() if value is not None and value is not False
     }
-    if missing := next((m for m in _NEEDED_TO_SERVE if not importlib.util.find_spec(m)), None):
-        raise BadInputError(
-            f"Serving needs {missing}. In the project's folder, run: pip install '.[serve]'"
-        )
+    extras.require("Serving", *extras.SERVING_MODULES)
     from orchestrator.cli.session import run
 
     del flags["options"]

@@ -13,6 +13,7 @@ import typer
 from orchestrator.cli import loads
 from orchestrator.cli.loads import LoadOptions, option
 from orchestrator.cli.options import PlanOptions, with_plan_options
+from orchestrator.spec import extras
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.plan import Plan
 from orchestrator.spec.workload import PartialWorkload
@@ -54,7 +55,7 @@ def tune(
     as_json: Annotated[bool, option("Results", None, "Print JSON.", "--json")] = False,
 ) -> None:
     """Serve the best few layouts for MODEL in turn, measure them, and save the winner."""
-    loads.check_installed("aiohttp", "numpy", "ray", "torch")
+    extras.require("Tuning", *extras.SERVING_MODULES)
     from orchestrator.bench import tuning
     from orchestrator.bench.terminal import showing_progress
     from orchestrator.discovery.options import read_options

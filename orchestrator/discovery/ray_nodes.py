@@ -15,6 +15,7 @@ from typing import Self, TypeVar
 from orchestrator.discovery import catalog
 from orchestrator.spec.devices import DeviceKind, DevicePool, DeviceType
 from orchestrator.spec.errors import BadInputError, OrchestratorError
+from orchestrator.spec.extras import how_to_install
 
 K = TypeVar("K", bound=Hashable)
 
@@ -97,7 +98,7 @@ def connect(address: str | None, show_logs: bool = False) -> None:
     try:
         import ray
     except ImportError:
-        raise BadInputError("Ray is missing. Run: pip install 'dcp-orchestrator[serve]'") from None
+        raise BadInputError(f"Ray is missing. {how_to_install('serve')}") from None
     if ray.is_initialized():
         return
     address = address or os.environ.get("RAY_ADDRESS") or "auto"

@@ -224,6 +224,14 @@ def test_bad_input_starts_nothing(command, hardware, arguments, message):
     assert (ran.status, hardware.started) == (2, []) and message in ran.err
 
 
+@pytest.mark.parametrize("name", ["serve", "tune"])
+@pytest.mark.parametrize("module", ["ray", "msgspec", "torch"])
+def test_a_missing_library_is_named_with_the_install_command(command, monkeypatch, name, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    ran = command(name, *JOB)
+    assert ran.status == 2 and f"needs {module}" in ran.err and "install '.[serve]'" in ran.err
+
+
 def test_a_server_that_cannot_start_gives_its_own_reason(command, hardware):
     plan = planned(command, "--engine", "vllm")
     with pytest.raises(StartError, match="no-such"), server.served(plan, ["--vllm-bin=no-such"]):

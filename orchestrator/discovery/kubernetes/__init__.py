@@ -4,6 +4,7 @@ from orchestrator.discovery.kubernetes.hosts import Host, hosts_of
 from orchestrator.discovery.kubernetes.pools import pools_of
 from orchestrator.spec.devices import DevicePool
 from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.extras import how_to_install
 
 __all__ = ["Host", "read_hosts", "read_pools"]
 
@@ -14,7 +15,7 @@ def read_hosts() -> list[Host]:
         from orchestrator.discovery.kubernetes.cluster import Cluster
     except ModuleNotFoundError:
         raise BadInputError(
-            "Reading a Kubernetes cluster needs its client. Install dcp-orchestrator[kubernetes]."
+            f"Reading a Kubernetes cluster needs its client. {how_to_install('kubernetes')}"
         ) from None
     with Cluster() as cluster:
         return hosts_of(cluster.nodes(), cluster.bound_pods())

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from orchestrator.spec.errors import BadInputError
+from orchestrator.spec.extras import how_to_install
 
 _VERSION = re.compile(r"^v?([0-9]+\.[0-9]+\.[0-9]+)", re.MULTILINE)
 _FROM_METADATA = """
@@ -28,8 +29,8 @@ def find_program(program: str) -> Path:
     if found := shutil.which(program, path=search):
         return Path(found).absolute()
     raise BadInputError(
-        f"There is no program {program!r} on {socket.gethostname()}. Install "
-        "'dcp-orchestrator[vllm]' on every node, or give its path with --vllm-bin."
+        f"There is no program {program!r} on {socket.gethostname()}. Give its path with "
+        f"--vllm-bin, or install it on every node. {how_to_install('serve,vllm')}"
     )
 
 
