@@ -30,7 +30,7 @@ def instant_server() -> Iterator[Server]:
         engine.write_text(f"#!{sys.executable}\n{Path(instant_engine.__file__).read_text()}")
         engine.chmod(0o755)
         flags = ("--engine", "vllm", "--vllm-bin", engine, "--engine-version", "0.32.0")
-        sizes = ("--devices", "1xcpu", "--max-num-seqs", STREAMS, "--stall-timeout", 3600)
+        sizes = ("--devices", "1xcpu", "--max-num-seqs", STREAMS)
         with Server.start(SMOLLM, "--served-model-name", "instant", *flags, *sizes) as server:
             yield server
 

@@ -1,7 +1,9 @@
 """What a replica must prove before it takes traffic, and how often its slot tries."""
 
 import asyncio
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,10 +13,12 @@ from orchestrator.serving.control.metrics import Metrics
 from orchestrator.serving.control.records import Demand, Failure, Receipt, ReplicaRecord
 from orchestrator.serving.control.slot import SILENCE_S, Slot
 from orchestrator.serving.options import HealthOptions, KnownAnswer, ModelOptions, ReplicaSpec
-from orchestrator.serving.protocol import Piece, Usage
+from orchestrator.serving.protocol import Piece, Pulse, Usage
+from orchestrator.serving.replica import health
 from orchestrator.serving.replica.deployment import kv_capacity_warnings
 from orchestrator.serving.replica.health import Health
 from orchestrator.spec.errors import StartError
+from orchestrator.spec.generation import EngineStats
 from tests.serving.plans import plan
 
 
@@ -50,6 +54,26 @@ def test_an_engine_that_is_up_but_cannot_generate_is_not_ready():
     """Field report 15."""
     with pytest.raises(StartError, match="cannot generate"):
         prove(ScriptedEngine("4", status=500))
+
+
+class UncountedEngine(ScriptedEngine):
+    """Its counters never move. It dies after its tenth request."""
+
+    async def pulse(self):
+        return Pulse(EngineStats(), work_done=0)
+
+    async def lost(self):
+        while len(self.prompts) < 10:
+            await asyncio.sleep(0)
+        return "It died."
+
+
+@pytest.mark.parametrize(("status", "ending"), [(200, "It died."), (500, "The engine stalled")])
+def test_an_idle_engine_has_stalled_only_if_it_cannot_make_a_token(monkeypatch, status, ending):
+    monkeypatch.setattr(health, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    monkeypatch.setattr(health, "PULSE_S", 0)
+    watched = Health(UncountedEngine("4", status), ReplicaSpec(plan(), "model"))
+    assert asyncio.run(watched.watch(lambda _: None)).startswith(ending)
 
 
 def test_kv_capacity_more_than_a_tenth_off_the_plan_is_a_warning():

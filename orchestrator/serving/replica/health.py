@@ -65,7 +65,7 @@ class Health:
         """An idle engine and a stuck one look alike, so a quiet one is given a token to make."""
         limit_s = self._spec.health.stall_timeout_s
         work_done, worked_at = None, time.monotonic()
-        probe: asyncio.Task[None] | None = None
+        probe: asyncio.Task[bool] | None = None
         try:
             while (quiet_s := time.monotonic() - worked_at) < limit_s:
                 if quiet_s > limit_s / 3 and (probe is None or probe.done()):
@@ -79,6 +79,8 @@ class Health:
                     if pulse.work_done != work_done:
                         work_done, worked_at = pulse.work_done, time.monotonic()
                 await asyncio.sleep(min(PULSE_S, limit_s / 10))
+                if probe and probe.done() and probe.result():
+                    probe, worked_at = None, time.monotonic()
         finally:
             if probe:
                 probe.cancel()
@@ -87,11 +89,14 @@ class Health:
             "If one step can take that long, raise --stall-timeout."
         )
 
-    async def _probe(self) -> None:
+    async def _probe(self) -> bool:
+        """Its token counts as a step, whatever the engine's own counters say."""
         try:
             await self._complete([0], max_tokens=1)
         except (StartError, EngineLostError):
             await asyncio.sleep(1)
+            return False
+        return True
 
     async def _check(self, known: KnownAnswer) -> None:
         text = await self._complete(known.prompt, len(known.answer) + _ANSWER_SLACK_TOKENS)
