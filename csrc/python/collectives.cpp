@@ -70,19 +70,21 @@ PyObject* late_members(Membership* member) {
   return late.release();
 }
 
-// How `x` is cut along `dim`, where member `m` has `sizes[m]`.
+// How `x` is cut along `dim`, where member `m` has `sizes[m]`, or with no sizes all that `x` has.
 Transfer cut(const Exchange& exchange, const View& x, Index dim, const Sizes& sizes,
              const View& out) {
   if (dim < 0) dim += x.dims;
   require(0 <= dim && dim < x.dims, "The tensor has no such dimension.");
   require(x.dense_from(0) && out.dense_from(0), "Collectives take contiguous tensors.");
   require(x.type == out.type && x.item_bytes == out.item_bytes, "out must have the input's type.");
-  require(int(sizes.size()) == exchange.size, "sizes needs one entry a member.");
+  require(sizes.empty() || int(sizes.size()) == exchange.size,
+          "sizes needs one entry a member.");
   Transfer transfer = {x.data, out.data, x.count(0, dim), std::vector<Index>(exchange.size + 1)};
   for (int member = 0; member < exchange.size; member++) {
-    require(sizes[member] >= 0, "sizes cannot be negative.");
+    const Index size = sizes.empty() ? x.shape[dim] : sizes[member];
+    require(size >= 0, "sizes cannot be negative.");
     transfer.edges[member + 1] =
-        transfer.edges[member] + sizes[member] * x.count(dim + 1, x.dims) * x.item_bytes;
+        transfer.edges[member] + size * x.count(dim + 1, x.dims) * x.item_bytes;
   }
   return transfer;
 }

@@ -89,6 +89,7 @@ void convert(PyObject* object, double& value) {
 }
 
 void convert(PyObject* sequence, std::vector<Index>& values) {
+  if (sequence == Py_None) return;
   const Object items(PySequence_Tuple(sequence));
   values.resize(PyTuple_Size(items));
   for (std::size_t i = 0; i < values.size(); i++) convert(PyTuple_GetItem(items, i), values[i]);

@@ -63,7 +63,9 @@ class SharedMemoryGroup(Group):
     def all_gather(
         self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None
     ) -> Tensor:
-        sizes, out = self._gathering(x, dim, sizes, out)
+        # Python's checks cost more than a small gather does, and the extension has its own.
+        if out is None:
+            sizes, out = self._gathering(x, dim, sizes, out)
         self._run(self._native.all_gather, dim, x.contiguous(), sizes, out)
         return out
 
@@ -76,12 +78,15 @@ class SharedMemoryGroup(Group):
         second_sizes: Sizes = None,
         out: Pair | tuple[None, None] = (None, None),
     ) -> Pair:
-        one = self._gathering(first, dim, first_sizes, out[0])
-        two = self._gathering(second, dim, second_sizes, out[1])
+        one, two = out
+        if one is None or two is None:
+            first_sizes, one = self._gathering(first, dim, first_sizes, one)
+            second_sizes, two = self._gathering(second, dim, second_sizes, two)
+        first, second = first.contiguous(), second.contiguous()
         self._run(
-            self._native.all_gather_pair, dim, first.contiguous(), *one, second.contiguous(), *two
+            self._native.all_gather_pair, dim, first, first_sizes, one, second, second_sizes, two
         )
-        return one[1], two[1]
+        return one, two
 
     def all_to_all(
         self, x: Tensor, dim: int, sizes: Sizes = None, out: Tensor | None = None

@@ -51,6 +51,17 @@ def gather_pair(mesh, dim, first, second):
     return getattr(group, "barriers", 0) - before
 
 
+def gather_into(mesh, shape, dtype, dim, sizes):
+    """Into tensors made beforehand. With no `sizes`, every member has two."""
+    group = everyone(mesh)
+    whole, part = whole_and_part(group, shape, dtype, dim, sizes or [2] * group.size, seed=0)
+    alone, *pair = (random_bits(whole.shape, dtype, seed) for seed in (1, 2, 3))
+    group.all_gather(part, dim, sizes, alone)
+    group.all_gather_pair(part, part, dim, sizes, sizes, tuple(pair))
+    for out in alone, *pair:
+        assert_same_bits(out, whole)
+
+
 def scatter(mesh, shape, dtype, dim, sizes):
     group = everyone(mesh)
     inputs = [whole_and_part(group, shape, dtype, dim, sizes, seed) for seed in range(group.size)]

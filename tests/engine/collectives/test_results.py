@@ -35,6 +35,11 @@ class TestAnyTransport:
         ranks.run(checks.gather, shape, dtype, dim, sizes[: len(ranks.processes)])
 
     @few
+    @given(shapes, dtypes, dims, st.none() | all_sizes)
+    def test_gathers_fill_the_tensors_given(self, ranks, shape, dtype, dim, sizes):
+        ranks.run(checks.gather_into, shape, dtype, dim, sizes and sizes[: len(ranks.processes)])
+
+    @few
     @given(shapes, dtypes, dims, all_sizes)
     def test_uneven_all_to_all(self, ranks, shape, dtype, dim, sizes):
         ranks.run(checks.scatter, shape, dtype, dim, sizes[: len(ranks.processes)])
