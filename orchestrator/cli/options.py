@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator.spec.errors import BadInputError
-from orchestrator.spec.extras import how_to_install
 from orchestrator.spec.plan import Plan
 
 
@@ -83,7 +82,9 @@ class PlanOptions:
         if not model or model.startswith("-"):
             raise BadInputError("MODEL is missing. Give a hub name, a folder or a config.json.")
         if given.get("devices", "ray" if address else "").strip().lower() == "ray":
-            given["devices"] = _ray_pools(address or "auto")
+            from orchestrator.discovery.ray_nodes import read_pools
+
+            given["devices"] = read_pools(address or "auto")
         return api.plan(model, **given)
 
 
@@ -103,13 +104,3 @@ def with_plan_options(command: Callable[..., None]) -> Callable[..., None]:
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     return run
-
-
-def _ray_pools(address: str) -> Any:
-    try:
-        from orchestrator.discovery.ray_nodes import read_pools
-    except ModuleNotFoundError as error:
-        raise BadInputError(
-            f"Reading a Ray cluster needs {error.name}. {how_to_install('serve')}"
-        ) from None
-    return read_pools(address)
