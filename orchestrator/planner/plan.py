@@ -22,6 +22,7 @@ from orchestrator.planner.traffic import Traffic, traffic_of
 from orchestrator.spec.errors import BadInputError
 from orchestrator.spec.plan import NoLayoutError, Plan
 from orchestrator.spec.settings import PartialSettings
+from orchestrator.spec.units import show_rate
 from orchestrator.spec.workload import Demand, Workload
 
 _REJECTIONS_QUOTED = 3
@@ -125,9 +126,9 @@ def _pool_choice(best: Plan, searched: list[tuple[Problem, Plan]]) -> list[str]:
         if workload.request_rate or workload.think_time:
             rate = max_request_rate(problem, plan.best)
             verdict += (
-                f"; it takes up to {rate:.3g} requests a second"
+                f"; it takes up to {show_rate(rate)} requests a second"
                 f"{' within the targets' * workload.has_targets}, or "
-                f"{rate / plan.devices.count:.3g} a device"
+                f"{show_rate(rate / plan.devices.count)} a device"
             )
         verdicts.append(f"{verdict}.")
     return [

@@ -1,6 +1,6 @@
 """A workload in words, for the terminal and the page."""
 
-from orchestrator.spec.units import counted
+from orchestrator.spec.units import counted, show_rate
 from orchestrator.spec.workload import Workload
 
 
@@ -12,7 +12,7 @@ def workload_phrases(workload: Workload) -> list[str]:
         phrases += [f"{workload.concurrency:,} at once"] * (workload.concurrency != agents.count)
         phrases += [f"{agents.think_time:g} s between turns"] * bool(agents.think_time)
     elif workload.request_rate:
-        phrases.append(f"{workload.request_rate:.3g} requests a second")
+        phrases.append(f"{show_rate(workload.request_rate)} requests a second")
     else:
         phrases.append(counted(workload.concurrency or 1, "client"))
     if workload.cached_fraction:

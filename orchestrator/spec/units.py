@@ -49,6 +49,11 @@ def show_ms(time_ms: float) -> str:
     return f"{time_ms:,.{1 if time_ms < 99.95 else 0}f} ms"
 
 
+def show_rate(rate: float) -> str:
+    """A rate for people. Three figures, or from 1,000 on a whole number."""
+    return f"{rate:,.0f}" if rate >= 999.5 else f"{rate:.3g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -183,6 +183,11 @@ def test_pools_under_one_request_rate_are_compared_by_what_they_could_take():
     assert float(rates["8xB200"]) > float(rates["8xH100"]) > 2
 
 
+def test_a_rate_of_thousands_is_written_out():
+    plan = api.plan(LLAMA_8B, ["64xH100", "64xB200"], request_rate=2, input_len=64, output_len=8)
+    assert re.search(r"it takes up to \d+,\d{3} requests", plan.notes[-1])
+
+
 def test_dcp_is_compared_at_the_same_type_of_kv():
     given = CACHED | {"engine_version": "0.32.0", "concurrency": 32}
     sharded = pinned(GLM, "8xH200", "tp=8,dcp=2", **given)

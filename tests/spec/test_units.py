@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.spec.errors import BadInputError
-from orchestrator.spec.units import parse_bytes, parse_count, show_bytes, show_count
+from orchestrator.spec.units import parse_bytes, parse_count, show_bytes, show_count, show_rate
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,8 @@ def test_an_unreadable_count_names_its_option(text):
 def test_sizes_are_shown_in_the_largest_unit_that_they_fill():
     assert [show_count(n) for n in (999, 999_499, 999_500, 397e9)] == ["999", "999k", "1M", "397B"]
     assert [show_bytes(n) for n in (1023, 1024, 3 << 29)] == ["1023 bytes", "1.0 KiB", "1.5 GiB"]
+
+
+def test_a_large_rate_has_no_exponent():
+    rates = [show_rate(rate) for rate in (0.25, 19.84, 999.4, 999.6, 1457.2)]
+    assert rates == ["0.25", "19.8", "999", "1,000", "1,457"]

@@ -10,7 +10,7 @@ from orchestrator.planner.explain.split import split_warnings
 from orchestrator.planner.latency import Deployment
 from orchestrator.planner.memory import Footprint
 from orchestrator.spec.plan import Candidate, Prediction
-from orchestrator.spec.units import show_bytes, show_ms
+from orchestrator.spec.units import show_bytes, show_ms, show_rate
 from orchestrator.spec.workload import Workload
 
 _KEEPS_UP = 0.97
@@ -55,8 +55,8 @@ def queue_warning(deployment: Deployment, workload: Workload, prediction: Predic
         return f"Overloaded: limited by {cause}, it falls far behind when requests come fastest."
     if prediction.overloaded:
         return (
-            f"Overloaded: limited by {cause}, it serves {served:.3g} of {offered:.3g} "
-            "requests a second, so the queue and TTFT grow without end."
+            f"Overloaded: limited by {cause}, it serves {show_rate(served)} of "
+            f"{show_rate(offered)} requests a second, so the queue and TTFT grow without end."
         )
     return (
         f"TTFT cliff: limited by {cause}, {prediction.running:,.0f} requests run while "
