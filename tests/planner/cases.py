@@ -97,7 +97,7 @@ def flags(candidate, host=0):
 
 
 def report(what, errors):
-    """`pytest -rP` shows the figures that docs/planning.md quotes."""
+    """`pytest -rP` shows the figures that docs/memory.md quotes."""
     print(f"{what}: {len(errors)} cases, median {median(errors):.1%}, worst {max(errors):.1%}")
 
 
