@@ -7,21 +7,52 @@
 // crosses lanes. Tiles start at fixed positions and a hidden token adds exactly 0, so prefill and
 // decode give the same bits.
 
-constexpr Index max_block_queries = 96;
+constexpr Index max_block_queries = 96, max_group_queries = 6;
 
-// sums[q] += factors[q × stride + k] × the numbers at `row(k)`, for each `k` below `depth`.
-template <int count, int vectors, class Rows>
+// A row for each word of the keys, with the tokens from `first` on side by side.
+template <Vec (*widen)(Bits)>
+struct KeyRows {
+  Strips strips;
+
+  KeyRows(const Strips& all, Index first) {
+    UNROLLED for (Index s = 0; s < Index(strips.size()); s++)
+      strips[s] = all[(first / strip_tokens + s) % strips.size()] + first % strip_tokens;
+  }
+
+  INLINED void load_two(Index word, int v, Vec* pair) const {
+    UNROLLED for (int i = 0; i < 2; i++) {
+      const int token = (v + i) * lanes;
+      const float* row = strips[token / strip_tokens] + word * strip_tokens;
+      pair[i] = widen(Bits(load(row + token % strip_tokens)));
+    }
+  }
+};
+
+// A row for each token, with its value's numbers from `first` on.
+template <class T>
+struct ValueRows {
+  const Tile<T>& tile;
+  Index first;
+  const T* numbers = nullptr;
+
+  INLINED void load_two(Index token, int v, Vec* pair) {
+    if (v == 0) numbers = tile.tokens[token] + first;
+    load_pair(numbers + v * lanes, pair);
+  }
+};
+
+// sums[q] += factors[q × stride + k × step] × row `k`, for each `k` below `depth`.
+template <int step, int count, int vectors, class Rows>
 INLINED void add_products(Vec (&sums)[count][vectors], const float* factors, Index stride,
-                          Index depth, Rows row, Fetcher& shared) {
+                          Index depth, Rows rows, Fetcher& shared) {
   Fetcher fetcher = shared;  // a copy can live in registers
   for (Index k = 0; k < depth; k++) {
     fetcher.tick();
-    const auto* numbers = row(k);
     UNROLLED for (int v = 0; v < vectors; v += 2) {
       Vec pair[2];
-      load_pair(numbers + v * lanes, pair);
+      rows.load_two(k, v, pair);
       UNROLLED for (int q = 0; q < count; q++) {
-        const Vec factor = splat(factors[q * stride + k]);
+        const Vec factor = splat(factors[q * stride + k * step]);
         sums[q][v] = fma(factor, pair[0], sums[q][v]);
         sums[q][v + 1] = fma(factor, pair[1], sums[q][v + 1]);
       }
@@ -35,15 +66,15 @@ INLINED void add_products(Vec (&sums)[count][vectors], const float* factors, Ind
 class AttentionBlock {
  public:
   AttentionBlock(const Cached& cached_keys, const Cached& cached_values, bool with_lse)
-      : keys(cached_keys, 2 * lanes),
+      : keys(cached_keys),
         values(cached_values, 4 * lanes),
         with_lse(with_lse),
         values_in_keys(cached_values.numbers.data == cached_keys.numbers.data),
-        token_lines(keys.token_lines + (values_in_keys ? 0 : values.token_lines)),
-        lines(tile_tokens * token_lines + 1) {
+        token_pieces(keys.token_pieces + (values_in_keys ? 0 : values.token_pieces)),
+        pieces(tile_tokens * token_pieces + 1) {
     const Index tile_floats = tile_tokens * std::max(keys.width, values.width);
-    const Index query_floats = keys.width + values.width + tile_tokens;
-    widened = scratch(2 * tile_floats + max_block_queries * query_floats);
+    const Index block_floats = max_block_queries * (keys.width + values.width);
+    widened = scratch(2 * tile_floats + block_floats + max_group_queries * tile_tokens);
     transposed = widened + tile_floats;
     queries = transposed + tile_floats;
     outputs = queries + max_block_queries * keys.width;
@@ -73,18 +104,18 @@ class AttentionBlock {
     // Places beyond the last token keep an earlier slot, or 0, so all of them can be read.
     Index slots[2][tile_tokens] = {}, *current = slots[0], *next = slots[1];
     tokens.next(current, tokens_from(from));
-    list_lines(current);
-    for (Index line = 0; line < tokens_from(from) * token_lines; line++) prefetch(lines[line]);
+    list_pieces(current);
+    for (Index i = 0; i < tokens_from(from) * token_pieces; i++) prefetch<piece_bytes>(pieces[i]);
     for (position = from; position < end_token; position += tile_tokens, std::swap(current, next)) {
       const Index num_next = tokens_from(position + tile_tokens);
       tokens.next(next, num_next);
-      if (num_next) list_lines(next);
+      if (num_next) list_pieces(next);
       if constexpr (registers == 32)
-        attend_tile<6, 4>(current, num_next);
-      else if (end - first <= 3)
-        attend_tile<3, 4>(current, num_next);
+        attend_tile<max_group_queries, 4>(current, num_next);
+      else if (end - first <= max_group_queries / 2)
+        attend_tile<max_group_queries / 2, 4>(current, num_next);
       else
-        attend_tile<6, 2>(current, num_next);
+        attend_tile<max_group_queries, 2>(current, num_next);
     }
   }
 
@@ -126,44 +157,48 @@ class AttentionBlock {
   }
 
   // Keys and values take turns, since two streams come from memory faster than one.
-  void list_lines(const Index* slots) {
-    keys.list_lines(head, slots, lines.data(), token_lines);
-    if (!values_in_keys) values.list_lines(head, slots, &lines[keys.token_lines], token_lines);
+  void list_pieces(const Index* slots) {
+    keys.list_pieces(head, slots, pieces.data(), token_pieces);
+    if (!values_in_keys) values.list_pieces(head, slots, &pieces[keys.token_pieces], token_pieces);
   }
 
   // In groups of at most `most` queries, each with `vectors` of sums.
   template <int most, int vectors>
   OUT_OF_LINE void attend_tile(const Index* slots, Index num_next) {
     const Index count = tokens_from(position), groups = ceil_div(end_query - first_query, most);
-    const Index group_ticks = tile_tokens * (keys.width + values.width) / (vectors * lanes);
-    const Index ticks = transpose_ticks(keys.type, keys.width) + groups * group_ticks;
-    Fetcher fetcher(lines.data(), num_next * token_lines, ticks);
-    const auto for_each_group = [&](auto kernel) {
+    const Index depth = keys.words * (1 + keys.in_pairs) + values.width;
+    Fetcher fetcher(pieces.data(), num_next * token_pieces,
+                    keys.ticks + groups * depth * tile_tokens / (vectors * lanes));
+    const Strips strips = keys.strips(head, slots, count, widened, transposed, fetcher);
+    values.read(head, slots, count, widened, [&](const auto& tile) {
       for (Index left = groups, first = first_query, share; left > 0; left--, first += share) {
         share = end_query - first == left * most ? most : ceil_div(end_query - first, left);
-        with_constant<most>(share, [&](auto constant) { kernel(constant, first); });
+        with_constant<most>(share, [&](auto size) {
+          const Index end = seen(first, size);
+          score<size, vectors>(first, strips, end, fetcher);
+          for (Index q = 0; q < size; q++) weigh(first + q, scores + q * tile_tokens);
+          accumulate<size, vectors>(first, tile, end, fetcher);
+        });
       }
-    };
-    keys.read(head, slots, count, widened, [&](const auto& tile) {
-      transpose(tile, count, keys.width, transposed, fetcher);
-    });
-    for_each_group([&](auto share, Index first) { score<share, vectors>(first, fetcher); });
-    for (Index q = first_query; q < end_query; q++) weigh(q);
-    values.read(head, slots, count, widened, [&](const auto& tile) {
-      for_each_group(
-          [&](auto share, Index first) { accumulate<share, vectors>(first, tile, fetcher); });
     });
   }
 
+  // Of keys in pairs, the even numbers are added up first, and then the odd ones.
   template <int count, int vectors>
-  OUT_OF_LINE void score(Index first, Fetcher& fetcher) const {
-    const Index width = keys.width;
-    for (Index token = 0, end = seen(first, count); token < end; token += vectors * lanes) {
-      const float* columns = transposed + transposed_start(token, width);
-      const auto row = [columns](Index i) { return columns + i * strip_tokens; };
+  OUT_OF_LINE void score(Index first, const Strips& strips, Index end, Fetcher& fetcher) const {
+    const Index width = keys.width, words = keys.words;
+    const float* query = queries + first * width;
+    for (Index token = 0; token < end; token += vectors * lanes) {
       Vec sums[count][vectors] = {};
-      add_products(sums, queries + first * width, width, width, row, fetcher);
-      float* results = scores + first * tile_tokens + token;
+      if (keys.in_pairs) {
+        const KeyRows<low_halves> even(strips, token);
+        const KeyRows<high_halves> odd(strips, token);
+        add_products<2>(sums, query, width, words, even, fetcher);
+        add_products<2>(sums, query + 1, width, words, odd, fetcher);
+      } else {
+        add_products<1>(sums, query, width, words, KeyRows<whole_words>(strips, token), fetcher);
+      }
+      float* results = scores + token;
       UNROLLED for (int q = 0; q < count; q++)
         UNROLLED for (int v = 0; v < vectors; v++)
           store(results + q * tile_tokens + v * lanes, sums[q][v]);
@@ -171,9 +206,8 @@ class AttentionBlock {
   }
 
   // Turns a query's scores into weights, and rescales its past if the peak rises.
-  void weigh(Index q) {
+  void weigh(Index q, float* own) {
     State& state = states[q];
-    float* own = scores + q * tile_tokens;
     for (Index t = seen(q, 1); t < tile_tokens; t++) own[t] = -infinity;
     Vec peaks = load(own);
     for (Index t = lanes; t < tile_tokens; t += lanes) peaks = max(peaks, load(own + t));
@@ -197,26 +231,26 @@ class AttentionBlock {
 
   // Outputs stay in `load_pair`'s order until they are finished.
   template <int count, int vectors, class T>
-  OUT_OF_LINE void accumulate(Index first, const Tile<T>& tile, Fetcher& fetcher) const {
-    const Index end = seen(first, count), width = values.width;
+  OUT_OF_LINE void accumulate(Index first, const Tile<T>& tile, Index end, Fetcher& fetcher) const {
+    const Index width = values.width;
     for (Index i = 0; i < width; i += vectors * lanes) {
-      const auto row = [&tile, i](Index t) { return tile.tokens[t] + i; };
       float* output = outputs + first * width + i;
       Vec sums[count][vectors];
       UNROLLED for (int q = 0; q < count; q++)
         UNROLLED for (int v = 0; v < vectors; v++)
           sums[q][v] = load(output + q * width + v * lanes);
-      add_products(sums, scores + first * tile_tokens, tile_tokens, end, row, fetcher);
+      add_products<1>(sums, scores, tile_tokens, end, ValueRows<T>{tile, i}, fetcher);
       UNROLLED for (int q = 0; q < count; q++)
         UNROLLED for (int v = 0; v < vectors; v++)
           store(output + q * width + v * lanes, sums[q][v]);
     }
   }
 
-  const TileReader keys, values;
+  const KeyReader keys;
+  const TileReader values;
   const bool with_lse, values_in_keys;
-  const Index token_lines;
-  std::vector<std::uintptr_t> lines;  // of the next tile
+  const Index token_pieces;
+  std::vector<std::uintptr_t> pieces;  // of the next tile
   float *widened, *transposed, *queries, *outputs, *scores;
   State states[max_block_queries];
   Index num_queries = 0, first_query = 0, end_query = 0, position = 0, end_token = 0;

@@ -18,6 +18,10 @@ constexpr int lanes = 8, registers = 16;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
+inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+
+inline bool any_above(Vec v, float limit) { return _mm256_movemask_ps(Vec(v > limit)); }
+
 inline Vec load(const BFloat16* p) {
   return Vec(Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p))) << 16);
 }

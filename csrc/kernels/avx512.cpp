@@ -23,6 +23,12 @@ constexpr int lanes = 16, registers = 32;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+inline bool any_above(Vec v, float limit) {
+  return _mm512_cmp_ps_mask(v, splat(limit), _CMP_GT_OQ);
+}
+
 inline Vec load(const BFloat16* p) {
   return Vec(Bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p))) << 16);
 }

@@ -8,6 +8,14 @@ inline void quantize(const float* x, Index count, Float8* numbers, float* scale)
 }
 
 template <class T>
+void store_in_strip(const float* x, Index dim, Index token, T* strip) {
+  constexpr Index per_word = sizeof(float) / sizeof(T);
+  for (Index i = 0; i < dim; i += per_word)
+    UNROLLED for (Index j = 0; j < per_word; j++)
+      assign(strip[i * strip_tokens + token * per_word + j], x[i + j]);
+}
+
+template <class T>
 void store_rows(const View& x, const View& slots, const Cached& cache) {
   const Index dim = x.shape[2];
   for (Index row = 0; row < x.shape[0]; row++) {
@@ -19,6 +27,8 @@ void store_rows(const View& x, const View& slots, const Cached& cache) {
         for (Index i = 0; i < dim; i += kv_scale_block)
           quantize(source + i, std::min(kv_scale_block, dim - i), numbers + i,
                    cache.scales.at(head, slot, i / kv_scale_block));
+      else if (cache.in_strips)
+        store_in_strip(source, dim, slot % strip_tokens, numbers - slot % strip_tokens * dim);
       else
         for (Index i = 0; i < dim; i++) assign(numbers[i], source[i]);
     }

@@ -6,6 +6,7 @@
 
 // Every standard header comes before an instruction set is switched on. Otherwise the linker could
 // keep an AVX-512 copy of a shared inline function.
+#include <array>
 #include <limits>
 #include <memory>
 #include <type_traits>
@@ -18,6 +19,7 @@ namespace dcp {
 
 constexpr float huge_logit = 1e30f;
 constexpr Index kv_scale_block = 128;  // numbers of an FP8 key or value that share a scale
+constexpr Index strip_tokens = 16;
 
 // `panels` is `[groups, panel, in, panel_width]`. In bfloat16, features that are half a panel apart
 // share a 32-bit word. FP8 has `scales` of `[groups, panel, block, panel_width]`, where input `k`
@@ -28,8 +30,12 @@ struct Weight {
 };
 
 // `numbers` is `[kv_heads, slots, dim]`. FP8 has `scales` of `[kv_heads, slots, block]`.
+//
+// Float32 and bfloat16 keys may lie `in_strips`, as attention multiplies them. The memory of each
+// `strip_tokens` slots is then `[word, token]`, where a word is a float32 or two bfloat16.
 struct Cached {
   View numbers, scales;
+  bool in_strips = false;
 };
 
 // Which tokens each row sees: the first `lengths[r]` in its pages, or else those in `slots[r]`.

@@ -11,6 +11,13 @@ constexpr int lanes = 4, registers = 16;
 
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+inline bool any_above(Vec v, float limit) {
+  const auto above = v > limit;
+  return above[0] | above[1] | above[2] | above[3];
+}
+
 inline Bits widen(const void* p) {
   std::uint16_t __attribute__((vector_size(8))) narrow;
   std::memcpy(&narrow, p, sizeof narrow);

@@ -59,10 +59,9 @@ inline void store(float* p, Vec v, Index count) {
 }
 
 // A shift or a mask widens either of the bfloat16 numbers that share a word.
-inline void split_words(Bits words, Vec* pair) {
-  pair[0] = Vec(words << 16);
-  pair[1] = Vec(words & 0xffff0000);
-}
+inline Vec low_halves(Bits words) { return Vec(words << 16); }
+inline Vec high_halves(Bits words) { return Vec(words & 0xffff0000); }
+inline Vec whole_words(Bits words) { return Vec(words); }
 
 // Two vectors of numbers. In bfloat16 the first has the even ones and the second the odd ones.
 template <class T>
@@ -70,7 +69,8 @@ inline void load_pair(const T* p, Vec* pair) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     Bits words;
     __builtin_memcpy(&words, p, sizeof words);
-    split_words(words, pair);
+    pair[0] = low_halves(words);
+    pair[1] = high_halves(words);
   } else {
     pair[0] = load(p);
     pair[1] = load(p + lanes);
@@ -80,16 +80,6 @@ inline void load_pair(const T* p, Vec* pair) {
 // Which of the stored numbers `load_pair` gives as its `i`th, counting on through further pairs.
 inline Index place_in_pair(Type type, Index i) {
   return type == Type::bfloat16 ? i - i % (2 * lanes) + i % lanes * 2 + i / lanes % 2 : i;
-}
-
-inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
-
-inline bool any_above(Vec v, float limit) {
-  const auto above = v > limit;
-  std::uint64_t words[lanes / 2], found = 0;
-  __builtin_memcpy(words, &above, sizeof words);
-  for (std::uint64_t word : words) found |= word;
-  return found;
 }
 
 inline float largest(Vec v) {

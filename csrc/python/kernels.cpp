@@ -81,8 +81,8 @@ PyObject* hold_weight(PyObject* panels, PyObject* scales, PyObject* bias, Index 
   return hold(weight, PyTuple_Pack(3, panels, scales, bias));
 }
 
-PyObject* hold_cached(PyObject* numbers, PyObject* scales) {
-  Cached cached;
+PyObject* hold_cached(PyObject* numbers, PyObject* scales, Index in_strips) {
+  Cached cached = {{}, {}, bool(in_strips)};
   convert(numbers, cached.numbers);
   convert(scales, cached.scales);
   const Index* shape = cached.numbers.shape;
@@ -90,6 +90,11 @@ PyObject* hold_cached(PyObject* numbers, PyObject* scales) {
   expect("numbers", cached.numbers, cached.numbers.type, {any, any, any});
   if (cached.numbers.type == Type::float8)
     expect("scales", cached.scales, f32, {shape[0], shape[1], ceil_div(shape[2], kv_scale_block)});
+  if (in_strips) {
+    const Type type = cached.numbers.type;
+    require(type == f32 || (type == Type::bfloat16 && shape[2] % 2 == 0), "Strips hold words.");
+    require(cached.numbers.dense_from(0) && shape[1] % strip_tokens == 0, "Strips are whole.");
+  }
   return hold(cached, PyTuple_Pack(2, numbers, scales));
 }
 
@@ -185,6 +190,7 @@ std::pair<const Cached&, const Cached&> keys_and_values(HeldCached keys, HeldCac
   const Cached &first = *keys, &second = *values;
   require(std::equal(first.numbers.shape, first.numbers.shape + 2, second.numbers.shape),
           "Keys and values must have the same heads and slots.");
+  require(!second.in_strips, "Only keys lie in strips.");
   return {first, second};
 }
 
@@ -228,6 +234,7 @@ void paged_attention(View query, HeldCached cached_keys, HeldCached cached_value
   expect("query", query, f32, {any, any, keys.numbers.shape[2]});
   expect("page_table", page_table, i32, {any, any});
   require(page_size > 0, "A page holds at least one token.");
+  require(!keys.in_strips || page_size == strip_tokens, "A strip is a page.");
   const Index rows = query.shape[0];
   expect_indices("sequences", sequences, rows, 0, page_table.shape[0]);
   expect_indices("lengths", lengths, rows, 0, page_table.shape[1] * page_size + 1);
@@ -247,6 +254,7 @@ void sparse_attention(View query, HeldCached cached_keys, HeldCached cached_valu
                       double scale, Index with_lse, View out) {
   const auto [keys, values] = keys_and_values(cached_keys, cached_values);
   expect("query", query, f32, {any, any, keys.numbers.shape[2]});
+  require(!keys.in_strips, "Tokens cannot be selected from keys that lie in strips.");
   expect("slots", slots, i32, {query.shape[0], any});
   for (Index row = 0; row < slots.shape[0]; row++)
     expect_within("slots", slots.at<std::int32_t>(row), slots.shape[1], no_lower_limit,

@@ -29,7 +29,8 @@ class HostPages:
         for pages in paged.by_page():
             shape = (len(pages), self._num_pages, *pages.shape[2:])
             self._device.append(pages)
-            self._host.append(torch.empty(shape, dtype=pages.dtype, device="cpu"))
+            order = pages.dim_order()
+            self._host.append(torch.empty_permuted(shape, order, dtype=pages.dtype, device="cpu"))
 
     def store(self, copies: Sequence[tuple[int, int]]) -> None:
         """Copy each (device page, host page)."""

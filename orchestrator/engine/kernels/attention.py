@@ -62,7 +62,10 @@ def sparse_attention(
     with_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """As `paged_attention`, but row `r` attends to the non-negative entries of `slots[r]`."""
+    """As `paged_attention`, but row `r` attends to the non-negative entries of `slots[r]`.
+
+    The cache's keys must not be `in_strips`, which latents never are.
+    """
     out = _result(query, cache.value_dim + with_lse) if out is None else out
     if kernels := native.kernels_for(query):
         kernels.sparse_attention(query, *cache.handles, slots, scale, with_lse, out)

@@ -10,6 +10,9 @@ from orchestrator.backends.builtin.cache import FP8_SCALE_BLOCK
 from orchestrator.engine import native, reference
 from orchestrator.engine.kernels import huge_pages
 
+# As in `csrc/kernels/kernels.h`.
+_STRIP_TOKENS = 16
+
 
 class _Cached(NamedTuple):
     """The keys or the values of a cache.
@@ -50,6 +53,9 @@ class PagedKV:
     With `values_in_keys` (MLA) a value is the first `value_dim` numbers of its key, and takes no
     memory. A cache of keys alone has `value_dim=0`. In FP8, every 128 numbers of one token's head
     share a float32 scale, so what is stored for a token depends on no other token and no layout.
+
+    Where the C++ kernels can, they keep a page's keys `in_strips`: transposed, as attention
+    multiplies them. Otherwise each step transposes them again, which slows decode by a fifth.
     """
 
     def __init__(
@@ -82,6 +88,12 @@ class PagedKV:
             return _Cached(numbers, torch.empty(*shape, _scale_blocks(dim), device=device))
 
         self._keys = allocate(key_dim)
+        self.in_strips = (
+            native.kernels_for(self._keys.numbers) is not None
+            and not self.values_in_keys
+            and page_size == _STRIP_TOKENS
+            and (dtype == torch.float32 or (dtype == torch.bfloat16 and key_dim % 2 == 0))
+        )
         self._values = (
             self._keys.narrowed(value_dim) if self.values_in_keys else allocate(value_dim)
         )
@@ -100,12 +112,20 @@ class PagedKV:
         """The keys and the values, as the native kernels take them."""
         kernels = native.extension()
         assert kernels
-        return kernels.hold_cached(*self._keys), kernels.hold_cached(*self._values)
+        keys = kernels.hold_cached(*self._keys, self.in_strips)
+        return keys, kernels.hold_cached(*self._values, False)
 
     def by_page(self) -> list[Tensor]:
-        """All that is stored, as views of `[kv_heads, pages, page_size, width]`."""
+        """All that is stored, as views of `[kv_heads, pages, page_size, width]`.
+
+        Keys `in_strips` come as 32-bit words, so a token has the same bytes in either order.
+        """
         parts = [*self._keys, *(() if self.values_in_keys else self._values)]
-        return [part.unflatten(1, (-1, self.page_size)) for part in parts if part is not None]
+        pages = [part.unflatten(1, (-1, self.page_size)) for part in parts if part is not None]
+        if self.in_strips:
+            words = pages[0].view(torch.float32)
+            pages[0] = words.flatten(2).unflatten(2, (-1, self.page_size)).transpose(2, 3)
+        return pages
 
     def store(self, slots: Tensor, keys: Tensor, values: Tensor | None = None) -> None:
         """Write `[rows, kv_heads, dim]` to `slots`, skipping rows whose slot is negative."""
@@ -120,7 +140,11 @@ class PagedKV:
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values in `slots`, as float32 `[len(slots), kv_heads, dim]`."""
-        keys = self._keys.read(slots)
+        if self.in_strips:
+            words = self.by_page()[0][:, slots // self.page_size, slots % self.page_size]
+            keys = words.contiguous().view(self._keys.numbers.dtype).transpose(0, 1).float()
+        else:
+            keys = self._keys.read(slots)
         if self.values_in_keys:
             return keys, keys[..., : self.value_dim]
         return keys, self._values.read(slots)

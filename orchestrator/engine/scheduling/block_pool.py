@@ -45,7 +45,8 @@ class BlockPool:
         blocks = list(cached)
         for block in blocks:
             self._evictable.pop(block, None)
-        blocks += [self._new_block() for _ in range(num_new)]
+        # Attention reads neighbouring pages fastest in rising order.
+        blocks += sorted(self._new_block() for _ in range(num_new))
         for block in blocks:
             self._users[block] = self._users.get(block, 0) + 1
         return blocks

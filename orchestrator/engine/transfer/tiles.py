@@ -23,14 +23,19 @@ _ALIGNMENT_BYTES = 8
 
 
 class _Piece(NamedTuple):
-    """`stored[:, rows]`, of a tensor with three dimensions."""
+    """Some rows of `stored`, which is `[heads, pages, page_size, width]`, counted through pages."""
 
     stored: Tensor
     rows: Tensor
 
     @property
     def row_bytes(self) -> int:
-        return self.stored.shape[0] * self.stored.shape[2] * self.stored.itemsize
+        return self.stored.shape[0] * self.stored.shape[3] * self.stored.itemsize
+
+    @property
+    def where(self) -> tuple[slice, Tensor, Tensor]:
+        page_size = self.stored.shape[2]
+        return slice(None), self.rows // page_size, self.rows % page_size
 
     def within(self, buffer: Tensor, offset: int) -> Tensor:
         part = buffer[offset : offset + len(self.rows) * self.row_bytes]
@@ -81,7 +86,7 @@ class Region:
         with self._lock:
             self.check_open()
             for piece, offset in tile.pieces:
-                torch.index_select(piece.stored, 1, piece.rows, out=piece.within(buffer, offset))
+                piece.within(buffer, offset).copy_(piece.stored[piece.where])
         # On a GPU, all of a rank's threads use one stream, so copies and steps keep their order.
         return buffer.cpu().numpy().data
 
@@ -90,7 +95,7 @@ class Region:
         with self._lock:
             self.check_open()
             for piece, offset in tile.pieces:
-                piece.stored.index_copy_(1, piece.rows, piece.within(buffer, offset))
+                piece.stored[piece.where] = piece.within(buffer, offset)
 
     def _pages(self, source: Shard, target: Shard, positions: range) -> Iterator[_Piece]:
         @cache
@@ -106,7 +111,7 @@ class Region:
             heads, slots = locate(mixer.kv_heads, paged.page_size)
             if heads and len(slots):
                 for part in paged.by_page():
-                    yield _Piece(_as_words(part.flatten(1, 2))[heads.start : heads.stop], slots)
+                    yield _Piece(_as_words(part)[heads.start : heads.stop], slots)
 
     def _states(self, source: Shard, target: Shard) -> Iterator[_Piece]:
         index, device = self.transfer.req_index, self._caches.device
@@ -119,9 +124,9 @@ class Region:
             keys, values = _among(share.key_heads, own_keys), _among(share.value_heads, own_values)
             own = replace(mixer, key_heads=len(own_keys), value_heads=len(own_values))
             channels = _indices(qkv_channels(own, keys, values), device)
-            yield _Piece(_as_words(conv_states[index].unsqueeze(2)), channels)
+            yield _Piece(_as_words(conv_states[index][:, None, :, None]), channels)
             rows = _indices([spanning(values, mixer.key_dim)], device)
-            yield _Piece(_as_words(states[index].view(1, -1, mixer.value_dim)), rows)
+            yield _Piece(_as_words(states[index].view(1, 1, -1, mixer.value_dim)), rows)
 
 
 def _cut(pieces: Iterable[_Piece]) -> list[Tile]:
@@ -145,5 +150,5 @@ def _indices(runs: Iterable[range], device: torch.device) -> Tensor:
 
 
 def _as_words(x: Tensor) -> Tensor:
-    width = x.shape[-1] * x.itemsize
+    width = x.itemsize * (x.shape[-1] if x.stride(-1) == 1 else 1)
     return x.view(next(word for word in _WORDS if width % word.itemsize == 0))

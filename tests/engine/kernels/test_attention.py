@@ -81,7 +81,7 @@ class TestEveryBackend:
     @given(st.integers(0, 200), st.sampled_from([0, 0.3, 1]), dims, formats, seeds)
     def test_sparse_rows_see_their_selection(self, top_k, owned_share, dims, dtype, seed):
         torch.manual_seed(seed)
-        held = Sequences(1, 208, 1, dims, dtype)
+        held = Sequences(1, 208, 1, dims, dtype, page_size=8)
         query = torch.randn(3, 5, dims[0])
         slots = torch.stack([torch.randperm(208)[:top_k] for _ in query]).int()
         slots[torch.rand(slots.shape) >= owned_share] = -1
@@ -93,7 +93,7 @@ class TestEveryBackend:
     @given(st.integers(0, 40), st.integers(1, 16), dims, seeds)
     def test_merged_shards_equal_the_whole(self, tokens, ranks, dims, seed):
         torch.manual_seed(seed)
-        held = Sequences(1, 40, 1, dims, torch.float32)
+        held = Sequences(1, 40, 1, dims, torch.float32, page_size=8)
         query, slots = torch.randn(1, 3, dims[0]), held.slots[:, :tokens]
         partials = torch.stack(
             [
@@ -154,5 +154,9 @@ class TestNative:
         held.table[0, 1] = page
         with pytest.raises(ValueError, match=f"{name} holds"):
             held.attend(torch.zeros(1, 1, 4), [sequence], [length])
-        with pytest.raises(ValueError, match="slots holds 32"):
+
+    @pytest.mark.parametrize(("latent", "cause"), [(True, "slots holds 32"), (False, "in strips")])
+    def test_a_selection_that_cannot_be_read_is_refused(self, latent, cause):
+        held = Sequences(1, 32, 1, (4, 4, latent), torch.float32)
+        with pytest.raises(ValueError, match=cause):
             sparse_attention(torch.zeros(1, 1, 4), held.cache, indices([[32]]), SCALE)

@@ -48,6 +48,17 @@ class TestEveryBackend:
         assert (error[0, 128:] <= x[0, 128:] / 16).all()
         assert (error[1:] <= x[1:] / 16).all()
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_a_token_has_the_same_numbers_and_bytes_under_any_page_size(self, dtype):
+        torch.manual_seed(0)
+        keys, slots = torch.randn(32, 3, 6).to(dtype), torch.randperm(32).int()
+        for page_size in 8, 16:
+            cache = PagedKV(32 // page_size, page_size, 3, 6, 6, dtype)
+            cache.store(slots, keys.float(), -keys.float())
+            assert torch.equal(cache.read(slots)[0], keys.float())
+            by_slot = cache.by_page()[0].flatten(1, 2)[:, slots].contiguous()
+            assert torch.equal(by_slot.view(dtype).transpose(0, 1), keys)
+
     @given(formats)
     def test_tokens_of_other_ranks_are_skipped(self, dtype):
         cache = PagedKV(1, 4, 2, 5, 3, dtype)

@@ -74,6 +74,7 @@ void run_attention(Type type, Index dim, Index rows, Index heads) {
   for (int seed : {0, 1}) {
     Cached& cache = caches[seed];
     cache = {zeros(type, {1, tokens, dim}), zeros(Type::float32, {1, tokens, 1})};
+    cache.in_strips = seed == 0 && dim == 64 && (type == Type::float32 || type == Type::bfloat16);
     kernels->store(floats({tokens, 1, dim}, seed), counting({tokens}, 0, 1), cache);
   }
   const Visible visible = {counting({1, pages}, pages - 1, -1), counting({rows}, 0, 0),

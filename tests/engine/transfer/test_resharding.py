@@ -20,6 +20,7 @@ from orchestrator.spec.settings import Settings
 from orchestrator.spec.split import Shard
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+PAGE_SIZES = 1, 2, 3, 5, 16  # At 16, keys are stored transposed.
 NUM_PAGES, UNWRITTEN = 40, -1
 
 
@@ -105,11 +106,11 @@ def test_tiles_put_each_number_in_its_place_and_touch_no_other(
 ):
     mixers = GroupedAttention(60, kv_heads, 3), GatedDeltaNet(key_heads, 3 * key_heads, 2, 3, 3)
     start, end = sorted(random.choices(range(NUM_PAGES), k=2))
-    senders = [Labelled(shard, *mixers, random.randint(1, 5), end, random) for shard in sources]
+    senders = [Labelled(shard, *mixers, random.choice(PAGE_SIZES), end, random) for shard in sources]
     for sender in senders:
         sender.label(sender.tensors, 0)
     for target in targets:
-        receiver = Labelled(target, *mixers, random.randint(1, 5), end, random)
+        receiver = Labelled(target, *mixers, random.choice(PAGE_SIZES), end, random)
         expected = receiver.label([tensor.clone() for tensor in receiver.tensors], start)
         for sender in senders:
             cuts = [one.region.tiles(sender.shard, target, start) for one in (sender, receiver)]
