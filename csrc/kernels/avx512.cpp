@@ -56,6 +56,20 @@ inline Vec join_quads(const Quad* quads) {
 
 #include "table.h"
 
+// Not the intrinsic: its target would let the compiler use BF16 in the table above too.
+inline Vec dot_pairs(Vec a, Vec b, Vec c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+constexpr Kernels with_bf16(Kernels kernels) {
+  kernels.name = "avx512_bf16";
+  kernels.linear = linear<dot_pairs>;
+  return kernels;
+}
+
+constexpr Kernels bf16_table = with_bf16(table);
+
 }  // namespace dcp::avx512
 
 #ifdef __clang__
@@ -67,6 +81,13 @@ inline Vec join_quads(const Quad* quads) {
 const dcp::Kernels* dcp::avx512_kernels() {
   return __builtin_cpu_supports("avx512f") ? &avx512::table : nullptr;
 }
+
+const dcp::Kernels* dcp::avx512_bf16_kernels() {
+  // Only AMD's cores run these products faster than two in float32.
+  const bool is_faster = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  return is_faster ? &avx512::bf16_table : nullptr;
+}
 #else
 const dcp::Kernels* dcp::avx512_kernels() { return nullptr; }
+const dcp::Kernels* dcp::avx512_bf16_kernels() { return nullptr; }
 #endif

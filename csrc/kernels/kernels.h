@@ -23,10 +23,13 @@ constexpr Index strip_tokens = 16;
 
 // `panels` is `[groups, panel, in, panel_width]`. In bfloat16, features that are half a panel apart
 // share a 32-bit word. FP8 has `scales` of `[groups, panel, block, panel_width]`, where input `k`
-// lies in block `(k + block_offset) / block_size`.
+// lies in block `(k + block_offset) / block_size`. Int32 panels hold *pairs*, the bfloat16 of two
+// neighbouring inputs, as 16-bit dot products take them. Their inputs are rounded to bfloat16.
 struct Weight {
   View panels, scales, bias;
   Index block_size = 0, block_offset = 0;
+
+  Index in_features() const { return panels.shape[2] * (panels.type == Type::int32 ? 2 : 1); }
 };
 
 // `numbers` is `[kv_heads, slots, dim]`. FP8 has `scales` of `[kv_heads, slots, block]`.
@@ -72,6 +75,7 @@ struct Kernels {
 };
 
 // Null where the processor lacks the instructions.
+const Kernels* avx512_bf16_kernels();
 const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
 const Kernels* portable_kernels();

@@ -20,8 +20,10 @@ struct Lookahead {
   Index step;
 };
 
+using MultiplyAdd = Vec (*)(Vec, Vec, Vec);
+
 // One group's product.
-template <class T>
+template <class T, MultiplyAdd multiply_add>
 struct Product {
   const float* x;
   const T* weights;
@@ -59,8 +61,8 @@ struct Product {
           if constexpr (is_scaled<T>) pair[0] *= factors[2 * p], pair[1] *= factors[2 * p + 1];
           UNROLLED for (int r = 0; r < rows; r++) {
             const Vec input = splat(inputs[r * x_stride + k]);
-            sums[r][2 * p] = fma(input, pair[0], sums[r][2 * p]);
-            sums[r][2 * p + 1] = fma(input, pair[1], sums[r][2 * p + 1]);
+            sums[r][2 * p] = multiply_add(input, pair[0], sums[r][2 * p]);
+            sums[r][2 * p + 1] = multiply_add(input, pair[1], sums[r][2 * p + 1]);
           }
         }
     }
@@ -132,11 +134,12 @@ struct Product {
     }
   }
 };
+
 // `x` is `[rows, groups, in]` and `out` is `[rows, groups, out]`.
-template <class T>
+template <class T, MultiplyAdd multiply_add = fma>
 void multiply(const View& x, const Weight& weight, const View& out) {
   for (Index group = 0; out.count() && group < x.shape[1]; group++) {
-    Product<T> product;
+    Product<T, multiply_add> product;
     product.x = x.at(0, group);
     product.weights = weight.panels.at<T>(group);
     product.scales = weight.scales.at(group);
@@ -153,7 +156,29 @@ void multiply(const View& x, const Weight& weight, const View& out) {
   }
 }
 
-inline void linear(const View& x, const Weight& weight, const View& out) {
+// A pair is as wide as a float32, and takes its place on both sides of the same product.
+template <MultiplyAdd dot>
+void multiply_pairs(const View& x, const Weight& weight, const View& out) {
+  constexpr Index block_rows = 32 * max_tile_rows;
+  View pairs = x;
+  pairs.stride[1] = pairs.shape[2] = x.shape[2] / 2;
+  pairs.stride[0] = pairs.count(1, 3);
+  pairs.data = reinterpret_cast<char*>(scratch(block_rows * pairs.stride[0]));
+  for (Index first = 0; first < x.shape[0]; first += block_rows) {
+    const Index rows = std::min(block_rows, x.shape[0] - first);
+    for (Index row = 0; row < rows; row++)
+      for (Index group = 0; group < x.shape[1]; group++) {
+        const float* source = x.at(first + row, group);
+        BFloat16* rounded = reinterpret_cast<BFloat16*>(pairs.at(row, group));
+        for (Index k = 0, end = x.shape[2]; k < end; k++) assign(rounded[k], source[k]);
+      }
+    multiply<float, dot>(pairs.narrow(0, 0, rows), weight, out.narrow(0, first, rows));
+  }
+}
+
+template <MultiplyAdd dot>
+void linear(const View& x, const Weight& weight, const View& out) {
+  if (weight.panels.type == Type::int32) return multiply_pairs<dot>(x, weight, out);
   const auto kernel = [&](auto format) { multiply<decltype(format)>(x, weight, out); };
   WITH_FORMAT(weight.panels.type, kernel)
 }
@@ -176,6 +201,14 @@ void unpack_feature(const Weight& weight, Index feature, float* out) {
     }
 }
 
+inline void unpack_pairs(const Weight& weight, Index feature, float* out) {
+  for (Index k = 0; k < weight.panels.shape[2]; k++) {
+    const auto pair = weight.panels.at<std::uint32_t>(0, feature / panel_width, k);
+    out[2 * k] = bit_cast<float>(pair[feature % panel_width] << 16);
+    out[2 * k + 1] = bit_cast<float>(pair[feature % panel_width] & 0xffff0000);
+  }
+}
+
 inline void embed(const View& ids, Index first_id, const Weight& weight, Index out_features,
                   const View& out) {
   for (Index row = 0; row < ids.shape[0]; row++) {
@@ -185,6 +218,8 @@ inline void embed(const View& ids, Index first_id, const Weight& weight, Index o
     };
     if (id < 0 || id >= out_features)
       std::fill_n(out.at(row), out.shape[1], 0.0f);
+    else if (weight.panels.type == Type::int32)
+      unpack_pairs(weight, id, out.at(row));
     else
       WITH_FORMAT(weight.panels.type, kernel)
   }

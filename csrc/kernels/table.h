@@ -12,6 +12,6 @@
 #include "rowwise.h"
 
 constexpr Kernels table = {
-    name, panel_width, linear, embed, rms_norm, silu_and_mul, rope, sampling_weights,
+    name, panel_width, linear<dot_widened>, embed, rms_norm, silu_and_mul, rope, sampling_weights,
     store_in_cache, attend, merge_attention, causal_conv, gated_delta_rule,
 };

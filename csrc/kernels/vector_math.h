@@ -63,6 +63,12 @@ inline Vec low_halves(Bits words) { return Vec(words << 16); }
 inline Vec high_halves(Bits words) { return Vec(words & 0xffff0000); }
 inline Vec whole_words(Bits words) { return Vec(words); }
 
+// c + the dot product of each lane's two bfloat16 in a and in b, without an instruction for it.
+inline Vec dot_widened(Vec a, Vec b, Vec c) {
+  c = fma(high_halves(Bits(a)), high_halves(Bits(b)), c);
+  return fma(low_halves(Bits(a)), low_halves(Bits(b)), c);
+}
+
 // Two vectors of numbers. In bfloat16 the first has the even ones and the second the odd ones.
 template <class T>
 inline void load_pair(const T* p, Vec* pair) {

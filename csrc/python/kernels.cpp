@@ -1,7 +1,7 @@
 // The kernels' Python entry points. Everything that a kernel relies on is checked here.
 #include "binding.h"
 
-#include "../kernels/kernels.h"
+#include "../kernels/experts.h"
 
 namespace dcp {
 namespace {
@@ -13,8 +13,8 @@ const Kernels* active = portable_kernels();
 
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> tables;
-  for (const Kernels* table : {avx512_kernels(), avx2_kernels(), portable_kernels()})
-    if (table) tables.push_back(table);
+  for (const auto find : {avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels})
+    if (const Kernels* table = find()) tables.push_back(table);
   return tables;
 }
 
@@ -34,6 +34,8 @@ PyObject* use_instruction_set(PyObject* name) {
     }
   throw std::invalid_argument("This processor lacks that instruction set.");
 }
+
+PyObject* multiplies_pairs() { return PyBool_FromLong(active == avx512_bf16_kernels()); }
 
 PyObject* panel_width() { return PyLong_FromLongLong(active->panel_width); }
 
@@ -70,7 +72,7 @@ PyObject* hold_weight(PyObject* panels, PyObject* scales, PyObject* bias, Index 
   convert(scales, weight.scales);
   convert(bias, weight.bias);
   const Index* shape = weight.panels.shape;
-  expect_floats(weight.panels);
+  if (weight.panels.type != i32) expect_floats(weight.panels);
   expect("panels", weight.panels, weight.panels.type, {any, any, any, any});
   if (weight.panels.type == Type::float8) {
     require(0 <= block_offset && block_offset < block_size, "An offset lies within its block.");
@@ -109,7 +111,7 @@ void linear(View x, HeldWeight packed, Index out_features, View out) {
   const Index* shape = weight.panels.shape;
   x = with_heads(x), out = with_heads(out);
   expect_features(weight, out_features);
-  expect("x", x, f32, {any, shape[0], shape[2]});
+  expect("x", x, f32, {any, shape[0], weight.in_features()});
   expect("out", out, f32, {x.shape[0], shape[0], out_features});
   if (weight.bias) expect("bias", weight.bias, f32, {out_features});
   active->linear(x, weight, out);
@@ -121,8 +123,42 @@ void embed(View ids, Index first_id, HeldWeight packed, Index out_features, View
   expect_features(weight, out_features);
   require(shape[0] == 1, "An embedding has one group.");
   expect("ids", ids, i32, {any});
-  expect("out", out, f32, {ids.shape[0], shape[2]});
+  expect("out", out, f32, {ids.shape[0], weight.in_features()});
   active->embed(ids, first_id, weight, out_features, out);
+}
+
+using Experts = std::vector<Expert>;
+
+// Takes a tuple of each expert's two weights in turn.
+PyObject* hold_experts(PyObject* weights) {
+  require(PyTuple_Check(weights) && PyTuple_Size(weights) % 2 == 0, "An expert has two weights.");
+  const auto at = [&](Index i) { return from_capsule<Held<Weight>>(PyTuple_GetItem(weights, i)); };
+  Experts experts;
+  for (Index i = 0; i < PyTuple_Size(weights); i += 2) experts.push_back({at(i), at(i + 1)});
+  return hold(experts, Py_NewRef(weights));
+}
+
+void expect_matrix(const Weight& weight, Index out_features, Index in_features) {
+  expect_features(weight, out_features);
+  require(weight.panels.shape[0] == 1 && weight.in_features() == in_features && !weight.bias,
+          "An expert's weight has another shape, or a bias.");
+}
+
+void routed_experts(View x, const Held<Experts>* experts, Index first_id, View ids, View weights,
+                    View room, View out) {
+  expect("x", x, f32, {any, any});
+  const Index rows = x.shape[0], hidden = x.shape[1];
+  expect("ids", ids, i32, {rows, any});
+  expect("weights", weights, f32, {rows, ids.shape[1]});
+  expect("room", room, f32, {any, any});
+  expect("out", out, f32, {rows, hidden});
+  require(room.shape[1] >= hidden && (room.shape[0] > 0 || rows == 0), "room must hold a row.");
+  const Index width = (room.shape[1] - hidden) / 3;
+  for (const Expert& expert : *experts) {
+    expect_matrix(*expert.gate_up, 2 * width, hidden);
+    expect_matrix(*expert.down, hidden, width);
+  }
+  run_experts(*active, x, *experts, {ids, weights, first_id}, room, out);
 }
 
 void take_rows(View x, View rows, View out) {
@@ -311,7 +347,8 @@ PyMethodDef kernel_methods[] = {
     KERNEL(rope),             KERNEL(store),               KERNEL(rope_and_store),
     KERNEL(paged_attention),  KERNEL(sparse_attention),    KERNEL(merge_attention),
     KERNEL(causal_conv),      KERNEL(gated_delta_rule),    KERNEL(take_rows),
-    KERNEL(rotary_table),     KERNEL(sampling_weights),    {},
+    KERNEL(rotary_table),     KERNEL(sampling_weights),    METHOD(hold_experts),
+    KERNEL(routed_experts),   METHOD(multiplies_pairs),    {},
 };
 
 }  // namespace dcp

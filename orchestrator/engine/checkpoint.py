@@ -105,7 +105,7 @@ class Weights:
     """The tensors under one module of a checkpoint. `weights / "mlp"` goes down to a submodule.
 
     Matrices are held as `dtype`, but with `keep_fp8` those that are stored in FP8 stay so.
-    All are cut on the host, and only then moved to `device`.
+    All are cut on the host, and only then moved to `device`. `may_round` is as in `Linear`.
     """
 
     def __init__(
@@ -114,7 +114,9 @@ class Weights:
         dtype: torch.dtype,
         keep_fp8: bool = False,
         device: torch.device | None = None,
+        may_round: bool = False,
     ) -> None:
+        self._may_round = may_round
         self._checkpoint = checkpoint
         self._dtype = dtype
         self._keep_fp8 = keep_fp8
@@ -153,7 +155,7 @@ class Weights:
                 scales = BlockScales.join([self._scales(part) for part in parts])
                 scales = replace(scales, values=scales.values.to(self._device))
                 return Linear(torch.cat([view.to(self._device) for view in views]), biases, scales)
-        return Linear(self.matrix(*parts), biases)
+        return Linear(self.matrix(*parts), biases, may_round=self._may_round)
 
     def _view(self, part: Matrix) -> Tensor:
         index: tuple[int | slice, ...] = (*part.stack, _slice(part.rows), _slice(part.columns))

@@ -6,6 +6,7 @@ import os
 import warnings
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from orchestrator.spec.errors import BadInputError
@@ -31,13 +32,26 @@ def extension() -> ModuleType | None:
         warnings.warn(f"{_MISSING} ({error})", RuntimeWarning, stacklevel=2)
         return None
     available = module.instruction_sets()
+    if torch.cpu._is_amx_tile_supported():
+        available.append("amx")
     if choice and choice not in available:
         raise BadInputError(
             f"{CHOICE_VARIABLE}={choice} cannot run on this processor. "
             f"Unset it, or choose one of {', '.join(available)}, torch."
         )
-    module.use_instruction_set(choice or available[0])
+    module.use_instruction_set("avx512" if choice == "amx" else choice or available[0])
     return module
+
+
+def multiplies_pairs() -> bool:
+    """Whether the kernels have a 16-bit dot product, which takes two bfloat16 inputs at a time."""
+    kernels = extension()
+    return bool(kernels and kernels.multiplies_pairs())
+
+
+def uses_amx() -> bool:
+    """Only when asked, since a row's bits then depend on its batch."""
+    return os.environ.get(CHOICE_VARIABLE) == "amx"
 
 
 def fallback_warning() -> str | None:

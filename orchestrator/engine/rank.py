@@ -149,7 +149,8 @@ class Rank:
         scale_block = model.quantization.block if model.quantization else None
         dtype, keep_fp8 = TORCH_DTYPES[plain_dtype(settings)], settings.weights_dtype == "fp8"
         with closing(Checkpoint(self.config.checkpoint, scale_block)) as checkpoint:
-            self._model = family.load(Weights(checkpoint, dtype, keep_fp8, device))
+            weights = Weights(checkpoint, dtype, keep_fp8, device, settings.dtype == "bf16")
+            self._model = family.load(weights)
 
     @torch.inference_mode()
     def _capture(self) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.engine import native, reference
-from orchestrator.engine.kernels import huge_pages
+from orchestrator.engine.kernels import amx, huge_pages
 from orchestrator.engine.operands import BlockScales
 
 _TORCH_TILE_NUMBERS = 1 << 18
@@ -15,10 +15,17 @@ class Linear:
 
     A `weight` of `[groups, out, in]` maps `[rows, groups, in]` to `[rows, groups, out]`.
     The weight is repacked, so drop other references to it.
+
+    With `may_round`, a CPU's 16-bit instructions may round `x` to a bfloat16 weight's type.
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None = None, scales: BlockScales | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        scales: BlockScales | None = None,
+        *,
+        may_round: bool = False,
     ) -> None:
         self.out_features, self.in_features = weight.shape[-2:]
         self._out_shape = weight.shape[:-1]
@@ -27,11 +34,15 @@ class Linear:
         self._blocks = (0, 0) if scales is None else (scales.block_size, scales.offset)
         self._weight = weight
         self._kernels = native.kernels_for(weight)
+        may_round = may_round and weight.dtype == torch.bfloat16 and weight.numel() > 0
+        self._uses_amx = may_round and bool(self._kernels) and native.uses_amx()
         if self._kernels:
+            if may_round and native.multiplies_pairs() and self.in_features % 2 == 0:
+                weight = weight.contiguous().view(torch.int32)
             panel_width = self._kernels.panel_width()
             self._weight = _panels(weight, panel_width)
             self._scales = None if self._scales is None else _panels(self._scales, panel_width)
-            self._handle = self._kernels.hold_weight(
+            self.handle = self._kernels.hold_weight(
                 self._weight, self._scales, self._bias, *self._blocks
             )
 
@@ -50,8 +61,11 @@ class Linear:
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = x.new_empty(x.shape[0], *self._out_shape)
+        if self._uses_amx and x.dim() == 2 and len(x) >= amx.MIN_ROWS:
+            amx.linear(x, self._weight[0], out)
+            return out if self._bias is None else out.add_(self._bias)
         if self._kernels:
-            self._kernels.linear(x, self._handle, self.out_features, out)
+            self._kernels.linear(x, self.handle, self.out_features, out)
             return out
         if gpu := native.gpu_kernels_for(x):
             gpu.linear(x, *self.stored, self._bias, out)
@@ -68,7 +82,7 @@ class Linear:
         if out is None:
             out = ids.new_empty(len(ids), self.in_features, dtype=torch.float32)
         if self._kernels:
-            self._kernels.embed(ids, first_id, self._handle, self.out_features, out)
+            self._kernels.embed(ids, first_id, self.handle, self.out_features, out)
         elif self.out_features:
             ids = ids - first_id
             nearest = ids.clamp(0, self.out_features - 1)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from orchestrator.engine import native
 from orchestrator.engine.batch import Batch
 from orchestrator.engine.checkpoint import Matrix, Weights
 from orchestrator.engine.kernels import Linear
@@ -19,6 +21,9 @@ Routing = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From `[rows, experts]` logits to the weights and the ids of each row's active experts."""
 RoutedExperts = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 """Given rows, and those weights and ids, writes this rank's share of their weighted sums."""
+
+# Enough to hide reading an expert's weights, and few enough to stay in a core's own cache.
+_BLOCK_ROWS = 48
 
 
 class MoeVariant(NamedTuple):
@@ -86,11 +91,28 @@ class Moe:
         return own
 
 
-class SeparateExperts:
-    """Routed experts that run one after the other, on a CPU.
+class GroupedExperts:
+    """Routed experts in one call of the C++ kernels, a block of an expert's rows at a time."""
 
-    Each expert's weights are read once, for all the rows that chose it.
-    """
+    def __init__(
+        self, ids: range, load: Callable[[int], MlpSlice], workspace: Workspace, kernels: ModuleType
+    ) -> None:
+        experts = [load(expert) for expert in ids]
+        self._handle = kernels.hold_experts(tuple(part.handle for mlp in experts for part in mlp))
+        self._first_id = ids.start
+        self._width = max((mlp.down.in_features for mlp in experts), default=0)
+        self._workspace = workspace
+        self._kernels = kernels
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor) -> None:
+        mark, (rows, hidden) = self._workspace.mark(), x.shape
+        room = self._workspace.take(min(rows, _BLOCK_ROWS), hidden + 3 * self._width)
+        self._kernels.routed_experts(x, self._handle, self._first_id, ids.int(), weights, room, out)
+        self._workspace.release(mark)
+
+
+class SeparateExperts:
+    """Routed experts that run one after the other, in plain torch."""
 
     def __init__(self, ids: range, load: Callable[[int], MlpSlice], workspace: Workspace) -> None:
         self._experts = {expert: load(expert) for expert in ids}
@@ -115,6 +137,8 @@ class SeparateExperts:
 
 def _routed(ids: range, load: Callable[[int], MlpSlice], context: RankContext) -> RoutedExperts:
     if context.device_kind == "cpu":
+        if kernels := native.extension():
+            return GroupedExperts(ids, load, context.workspace, kernels)
         return SeparateExperts(ids, load, context.workspace)
     from orchestrator.engine.layers.stacked_experts import StackedExperts
 

@@ -38,7 +38,8 @@ def test_without_the_extension_the_engine_warns_and_is_still_right(tiny, monkeyp
 
 def test_the_widest_vectors_are_the_default():
     best = built_extension().instruction_sets()[0]
-    assert native.extension().panel_width() == {"avx512": 32, "avx2": 16, "portable": 8}[best]
+    assert native.extension().panel_width() == {"avx2": 16, "portable": 8}.get(best, 32)
+    assert native.multiplies_pairs() == (best == "avx512_bf16")
 
 
 def test_an_unknown_choice_names_the_known_ones(monkeypatch):

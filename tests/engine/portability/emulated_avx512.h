@@ -16,3 +16,14 @@ Result by_halves(__m256i narrow, Widen widen) {
 #define _mm512_cvtepu16_epi32(v) by_halves<__m512i>(v, simde_mm256_cvtepu16_epi32)
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(v) by_halves<__m512>(v, simde_mm256_cvtph_ps)
+
+// As Intel's manual gives it: each lane adds the product of its odd numbers, then of its even ones.
+template <class Vec>
+Vec emulated_vdpbf16ps(Vec sums, Vec a, Vec b) {
+  std::uint16_t halves[2][32];
+  std::memcpy(halves[0], &a, sizeof a);
+  std::memcpy(halves[1], &b, sizeof b);
+  const auto at = [&](int side, int i) { return dcp::bit_cast<float>(halves[side][i] * 65536u); };
+  for (int i = 31; i >= 0; i--) sums[i / 2] += at(0, i) * at(1, i);
+  return sums;
+}

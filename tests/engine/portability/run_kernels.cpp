@@ -68,6 +68,22 @@ void run_linear(Type type) {
   print(embedded);
 }
 
+void run_pairs() {
+  constexpr Index width = 170, depth = 38;
+  const Index panel = kernels->panel_width;
+  const Weight weight = {zeros(Type::int32, {1, ceil_div(width, panel), depth / 2, panel})};
+  for (Index feature = 0; feature < width; feature++)
+    for (Index k = 0; k < depth; k++) {
+      auto* pair = weight.panels.at<std::int32_t>(0, feature / panel, k / 2) + feature % panel;
+      assign(reinterpret_cast<BFloat16*>(pair)[k % 2], random_number());
+    }
+  for (Index rows : {1, 2, 5, 16}) {
+    const View out = floats({rows, 1, width});
+    kernels->linear(floats({rows, 1, depth}), weight, out);
+    print(out);
+  }
+}
+
 void run_attention(Type type, Index dim, Index rows, Index heads) {
   constexpr Index pages = 10, page_size = 16, tokens = pages * page_size;
   Cached caches[2];
@@ -126,5 +142,6 @@ int main() {
   run_format<Float16>(Type::float16);
   run_format<Float8>(Type::float8);
   run_rowwise();
+  run_pairs();
   run_delta_net();
 }

@@ -106,7 +106,9 @@ def test_tiles_put_each_number_in_its_place_and_touch_no_other(
 ):
     mixers = GroupedAttention(60, kv_heads, 3), GatedDeltaNet(key_heads, 3 * key_heads, 2, 3, 3)
     start, end = sorted(random.choices(range(NUM_PAGES), k=2))
-    senders = [Labelled(shard, *mixers, random.choice(PAGE_SIZES), end, random) for shard in sources]
+    senders = [
+        Labelled(shard, *mixers, random.choice(PAGE_SIZES), end, random) for shard in sources
+    ]
     for sender in senders:
         sender.label(sender.tensors, 0)
     for target in targets:
