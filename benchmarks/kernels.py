@@ -31,7 +31,7 @@ def linear(rows: int, dtype: torch.dtype) -> Case:
     weight = torch.randn(3072, 576).to(dtype)
     scales = kernels.BlockScales(torch.ones(3072, 5), 128) if dtype == FP8 else None
     count = COLD_BYTES // weight.nbytes // (1 + rows // 16)
-    layers = [kernels.Linear(weight.clone(), scales=scales) for _ in range(count)]
+    layers = [kernels.Linear(weight.clone(), scales=scales, may_round=True) for _ in range(count)]
     x, out = torch.randn(rows, 576), torch.empty(rows, 3072)
 
     def run() -> None:
@@ -51,14 +51,14 @@ def attention(
     dtype: torch.dtype,
     sequences: int = 1,
 ) -> Case:
-    """One KV head in shuffled pages, which all `sequences` share. Wider keys make it MLA."""
+    """One KV head in pages that all `sequences` share. Wider keys make it MLA."""
     latent = dims[0] > dims[1]
     cache = kernels.PagedKV(tokens // 16, 16, 1, *dims, dtype, values_in_keys=latent)
     keys = torch.randn(1024, 1, dims[0])
     for slots in torch.arange(tokens, dtype=torch.int32).split(1024):
         cache.store(slots, keys, None if latent else keys)
     query = torch.randn(rows, heads, dims[0])
-    table = torch.randperm(tokens // 16).int().repeat(sequences, 1)
+    table = torch.arange(tokens // 16).int().repeat(sequences, 1)
     lengths = torch.arange(tokens - rows, tokens, dtype=torch.int32) + 1
     owners = torch.arange(rows, dtype=torch.int32) % sequences
     run = partial(kernels.paged_attention, query, cache, table, owners, lengths, 0.1)
@@ -72,8 +72,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "linear, 1 row, FP8": partial(linear, 1, FP8),
     "linear, 16 rows, BF16": partial(linear, 16, BF16),
     "linear, 256 rows, BF16": partial(linear, 256, BF16),
-    "GQA decode, BF16": partial(attention, 1, 3, (64, 64), 1 << 18, BF16),
-    "GQA decode, FP8": partial(attention, 1, 3, (64, 64), 1 << 18, FP8),
+    "GQA decode, BF16": partial(attention, 1, 3, (64, 64), 1 << 20, BF16),
+    "GQA decode, FP8": partial(attention, 1, 3, (64, 64), 1 << 20, FP8),
     "GQA decode, 16 share": partial(attention, 16, 3, (64, 64), 1 << 16, BF16, sequences=16),
     "GQA prefill, BF16": partial(attention, 256, 3, (64, 64), 4096, BF16),
     "MLA decode, BF16": partial(attention, 1, 16, (576, 512), 1 << 15, BF16),
@@ -96,8 +96,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    most = limits.measure()
-    print("The core's limits:", " and ".join(f"{one:.1f} {unit}" for unit, one in most.items()))
+    core = limits.measure()
+    most = {"GB/s": core.bytes_s / 1e9, "GFLOP/s": core.flops / 1e9}
+    print(f"The core's limits: {core}")
     print(" " * 24 + "".join(f"{choice:>10}" for choice in options.kernels))
     for name, build in CASES.items():
         print(f"{name:24}", end="")

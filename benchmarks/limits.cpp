@@ -10,26 +10,46 @@ constexpr int vector_bytes = 16;
 #endif
 using Vec = float __attribute__((vector_size(vector_bytes)));
 
-// Reads each cache line of `bytes` once, from `streams` far-apart places in turn.
-extern "C" std::uint64_t read_lines(const char* data, std::int64_t bytes, int streams) {
-  const std::int64_t part = bytes / streams / 64 * 64;
-  std::uint64_t sum = 0;
+// Reads the cache lines of nearly all `bytes`, from `streams` far-apart places in turn, asking for
+// each line `ahead` bytes early. Returns the bytes that it read.
+extern "C" double read_lines(const volatile char* data, int bytes, int streams, int ahead) {
+  // Streams that are a power of two apart fight over memory banks, and lose a quarter of the rate.
+  const std::int64_t part = bytes / streams / 64 * 64 - 1237 * 64;
   for (std::int64_t at = 0; at < part; at += 64)
     for (int stream = 0; stream < streams; stream++) {
-      __builtin_prefetch(data + stream * part + at + 2048, 0, 2);
-      sum += data[stream * part + at];
+      const volatile char* line = data + stream * part + at;
+      if (ahead) __builtin_prefetch(const_cast<const char*>(line) + ahead, 0, 2);
+      *line;
     }
-  return sum;
+  return part * streams;
 }
 
-// Multiplies and adds in float32, with enough independent sums to fill the pipelines. Returns the
-// operations that it did.
-extern "C" double multiply_add(std::int64_t rounds, float factor, float* result) {
+// With enough independent sums to fill the pipelines. Returns the products that it made.
+template <class Step>
+double repeat(int rounds, Step step) {
   constexpr int count = 12;
+  volatile float unknown = 0.5f;
+  const Vec factor = Vec{} + unknown;
   Vec sums[count];
   for (int i = 0; i < count; i++) sums[i] = Vec{} + float(i);
-  for (std::int64_t round = 0; round < rounds; round++)
-    _Pragma("GCC unroll 12") for (Vec& sum : sums) sum = sum * factor + factor;
-  for (const Vec sum : sums) *result += sum[0];
-  return 2.0 * rounds * count * sizeof(Vec) / sizeof(float);
+  for (int round = 0; round < rounds; round++)
+    _Pragma("GCC unroll 12") for (Vec& sum : sums) sum = step(sum, factor);
+  _Pragma("GCC unroll 12") for (const Vec sum : sums) unknown = sum[0];
+  return 1.0 * rounds * count * sizeof(Vec) / sizeof(float);
+}
+
+// These two return their operations.
+extern "C" double multiply_floats(int rounds) {
+  return 2 * repeat(rounds, [](Vec sum, Vec factor) { return sum * factor + factor; });
+}
+
+extern "C" double multiply_pairs(int rounds) {
+#ifdef __AVX512BF16__
+  return 4 * repeat(rounds, [](Vec sum, Vec factor) {
+    asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(factor));
+    return sum;
+  });
+#else
+  return 0;
+#endif
 }

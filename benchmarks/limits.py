@@ -1,48 +1,79 @@
-"""One core's limits: how fast it reads memory, and how fast it multiplies in float32."""
+"""The limits of some cores at once: how fast they read memory, and how fast they multiply."""
 
 import ctypes
 import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from orchestrator.engine.kernels import huge_pages
 
-_COLD_BYTES = 512 << 20
-_ROUNDS = 10**7
-_REPEATS = 5
+_COLD_BYTES = 1 << 30
+_STREAMS, _AHEAD_BYTES = (2, 4, 8), (0, 1024)
+_ROUNDS = 3 * 10**7
+_REPEATS = 3
 
 
-def measure() -> dict[str, float]:
-    """The best rates that it reaches, by unit."""
+class Limits(NamedTuple):
+    """`flops` is of float32, or of AVX-512 BF16 where that is faster. AMX is not measured."""
+
+    bytes_s: float
+    flops: float
+
+    def __str__(self) -> str:
+        return f"{self.bytes_s / 1e9:.1f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"
+
+    @classmethod
+    def middle(cls, measured: Sequence["Limits"]) -> "Limits":
+        return cls(*map(median, zip(*measured, strict=True)))
+
+
+def measure(cores: int = 1) -> Limits:
+    """Of the fastest way to read, and the fastest to multiply, each by its median."""
+    library = _library()
+    memory = [huge_pages.empty(_COLD_BYTES, dtype=torch.uint8).fill_(1) for _ in range(cores)]
+    allowed = sorted(os.sched_getaffinity(0))
+
+    def read(streams: int, ahead_bytes: int, core: int) -> float:
+        start = ctypes.c_void_p(memory[core].data_ptr())
+        return library.read_lines(start, _COLD_BYTES, streams, ahead_bytes)
+
+    def rate(work: Callable[[int], float]) -> float:
+        def on_core(core: int) -> float:
+            os.sched_setaffinity(0, {allowed[-1 - core]})
+            return work(core)
+
+        start_s = time.perf_counter()
+        with ThreadPoolExecutor(cores) as threads:
+            return sum(threads.map(on_core, range(cores))) / (time.perf_counter() - start_s)
+
+    def best(ways: Sequence[Callable[[int], float]]) -> float:
+        return max(median(rate(way) for _ in range(_REPEATS)) for way in ways)
+
+    return Limits(
+        best([partial(read, *way) for way in product(_STREAMS, _AHEAD_BYTES)]),
+        best(
+            [lambda _: library.multiply_floats(_ROUNDS), lambda _: library.multiply_pairs(_ROUNDS)]
+        ),
+    )
+
+
+@cache
+def _library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         built, source = f"{folder}/limits.so", Path(__file__).with_suffix(".cpp")
         flags = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
         library = ctypes.CDLL(built)
-    library.multiply_add.restype = ctypes.c_double
-    memory = huge_pages.empty(_COLD_BYTES, dtype=torch.uint8).fill_(1)
-
-    def read(streams: int) -> float:
-        library.read_lines(ctypes.c_void_p(memory.data_ptr()), ctypes.c_int64(_COLD_BYTES), streams)
-        return _COLD_BYTES
-
-    sink = ctypes.byref(ctypes.c_float())
-    multiply = partial(library.multiply_add, ctypes.c_int64(_ROUNDS), ctypes.c_float(0.5), sink)
-    return {
-        "GB/s": max(_best_rate(partial(read, streams)) for streams in (1, 2, 4, 8)),
-        "GFLOP/s": _best_rate(multiply),
-    }
-
-
-def _best_rate(work: Callable[[], float]) -> float:
-    rates = []
-    for _ in range(_REPEATS):
-        start_s = time.thread_time()
-        rates.append(work() / (time.thread_time() - start_s) / 1e9)
-    return max(rates)
+    for function in library.read_lines, library.multiply_floats, library.multiply_pairs:
+        function.restype = ctypes.c_double
+    return library

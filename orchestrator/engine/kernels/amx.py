@@ -1,6 +1,5 @@
 """Prefill's products on Intel's AMX tiles, through the oneDNN that torch brings."""
 
-import torch
 from torch import Tensor
 
 # Fewer rows are bound by memory, and tapes, which hold native calls alone, have no more.
