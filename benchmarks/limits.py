@@ -4,13 +4,13 @@ import ctypes
 import os
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -32,13 +32,9 @@ class Limits(NamedTuple):
     def __str__(self) -> str:
         return f"{self.bytes_s / 1e9:.1f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"
 
-    @classmethod
-    def middle(cls, measured: Sequence["Limits"]) -> "Limits":
-        return cls(*map(median, zip(*measured, strict=True)))
-
 
 def measure(cores: int = 1) -> Limits:
-    """Of the fastest way to read, and the fastest to multiply, each by its median."""
+    """The best rates that any way of reading or multiplying reaches in any repeat."""
     library = _library()
     memory = [huge_pages.empty(_COLD_BYTES, dtype=torch.uint8).fill_(1) for _ in range(cores)]
     allowed = sorted(os.sched_getaffinity(0))
@@ -48,16 +44,18 @@ def measure(cores: int = 1) -> Limits:
         return library.read_lines(start, _COLD_BYTES, streams, ahead_bytes)
 
     def rate(work: Callable[[int], float]) -> float:
-        def on_core(core: int) -> float:
+        def on_core(core: int) -> tuple[float, float, float]:
             os.sched_setaffinity(0, {allowed[-1 - core]})
-            return work(core)
+            together.wait()
+            return time.perf_counter(), work(core), time.perf_counter()
 
-        start_s = time.perf_counter()
+        together = threading.Barrier(cores)
         with ThreadPoolExecutor(cores) as threads:
-            return sum(threads.map(on_core, range(cores))) / (time.perf_counter() - start_s)
+            starts_s, amounts, ends_s = zip(*threads.map(on_core, range(cores)), strict=True)
+        return sum(amounts) / (max(ends_s) - min(starts_s))
 
     def best(ways: Sequence[Callable[[int], float]]) -> float:
-        return max(median(rate(way) for _ in range(_REPEATS)) for way in ways)
+        return max(map(rate, [*ways] * _REPEATS))
 
     return Limits(
         best([partial(read, *way) for way in product(_STREAMS, _AHEAD_BYTES)]),

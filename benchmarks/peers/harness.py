@@ -19,6 +19,7 @@ Figure = Callable[[Summary], float]
 FIGURES: dict[str, Figure] = {
     "decode tok/s": lambda summary: 1e3 / summary.tpot_ms.mean,
     "output tok/s": lambda summary: summary.output_tok_s,
+    "prompt tok/s": lambda summary: summary.prompt_tokens / summary.duration_s,
     "turns/s": lambda summary: summary.turns_s,
     "TPOT ms": lambda summary: summary.tpot_ms.mean,
     "TTFT ms": lambda summary: summary.ttft_ms.mean,

@@ -1,63 +1,69 @@
-"""SmolLM2 on the built-in engine beside llama.cpp's server, with 16-bit weights on both.
+"""SmolLM2 on the built-in engine beside llama.cpp's server, and both beside the cores' limits.
 
     python -m benchmarks.peers.llama_cpp BUILD [--search] [--work NAME]
 
 BUILD is the folder of `scripts/build-llama-cpp`. The two take turns, and only one is up at a time,
-so neither pays for the other's idling. Both get the same token ids, and decode greedily.
-`--search` first looks for each side's best settings on this machine, which takes long.
+so neither pays for the other's idling. Both have 16-bit weights, get the same token ids, and decode
+greedily. We run the planner's first layout. The limits are measured before and after every run.
+`--search` first looks for llama.cpp's best settings on this machine, which takes long.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import NamedTuple
 
-from benchmarks.peers import harness
+from benchmarks import limits
+from benchmarks.limits import Limits
+from benchmarks.peers import harness, least_work
 from benchmarks.peers.harness import CORES, middle, say, with_range
 from benchmarks.peers.llama_server import Llama, LlamaSettings
 from orchestrator import api
 from orchestrator.bench import Agents, Fixed, Load, Run, Target
 from orchestrator.bench.tune.server import served
+from orchestrator.spec.model import ModelShape
+from orchestrator.spec.plan import Plan
 from tests import components
-
-# SmolLM2 has nine query heads.
-TP = min(CORES, 9)
 
 
 @dataclass(frozen=True)
 class Work:
-    """`figure` is to be `ratio` times llama.cpp's. The settings are the best that were found.
+    """`figure` is to be `ratio` times llama.cpp's, or else the run is to reach `share` of a limit.
 
     Where no one setting is best for every figure, each figure is compared with the best of `llama`.
     """
 
     load: Load
     figure: str
-    ratio: float
-    layout: str
+    ratio: float | None = None
+    share: float | None = None
     llama: tuple[LlamaSettings, ...] = (LlamaSettings(),)
 
     @property
     def figures(self) -> list[str]:
         return [self.figure, *["later-turn TTFT ms"] * isinstance(self.load, Agents)]
 
+    @property
+    def limit(self) -> str:
+        return "bandwidth" if self.figure == "decode tok/s" else "matrix rate"
+
 
 WORKS = {
-    "one stream": Work(Fixed(32, 128, requests=2), "decode tok/s", 1.0, f"tp={TP}"),
-    "16 streams": Work(Fixed(32, 128, requests=16, concurrency=16), "output tok/s", 1.5, "tp=1"),
+    "one stream": Work(Fixed(32, 128, requests=4), "decode tok/s", ratio=1.3, share=0.85),
+    "16 streams": Work(Fixed(32, 128, requests=16, concurrency=16), "output tok/s", ratio=2.5),
     "agents": Work(
         Agents(agents=2, turns=6, input_len=3520, turn_len=64, output_len=32),
         "turns/s",
-        1.5,
-        f"tp={TP},dcp={TP}",
+        ratio=3,
         # One slot prefills the shared prefix once. With a slot each, no turn waits for another.
-        (LlamaSettings(slots=1), LlamaSettings()),
+        llama=(LlamaSettings(slots=1), LlamaSettings()),
     ),
+    "cold prompt": Work(Fixed(4000, 1, requests=1), "prompt tok/s", share=0.7),
 }
-LAYOUTS = ("tp=1", f"tp={TP}", f"tp={TP},dcp={TP}")
 LLAMA_CHOICES = {
     "weights": ("f16", "bf16"),
     "flash_attention": ("on", "off"),
@@ -70,9 +76,16 @@ _SAME_PROMPTS = {"return_token_ids": None}
 Server = AbstractContextManager[Target]
 
 
-def ours(checkpoint: Path, load: Load, layout: str) -> Server:
+class Measured(NamedTuple):
+    """A run, and the higher of the limits that were measured just before and just after it."""
+
+    run: Run
+    limits: Limits
+
+
+def plan_for(load: Load) -> Plan:
     given = {"workload": load.workload, "weights_dtype": "bf16", "kv_dtype": "bf16"}
-    return served(api.plan(checkpoint, f"{CORES}xcpu", layout=layout, **given))
+    return api.plan(components.checkpoint(components.SMOLLM), f"{CORES}xcpu", **given)
 
 
 def theirs(llama: Llama, load: Load, settings: LlamaSettings) -> Server:
@@ -81,45 +94,62 @@ def theirs(llama: Llama, load: Load, settings: LlamaSettings) -> Server:
     return llama.served(settings, load.clients, context)
 
 
-def measure(work: Work, server: Callable[[Load, Any], Server], settings: object, seed: int) -> Run:
-    with server(work.load, settings) as target:
+def measure(work: Work, server: Server, label: object, seed: int) -> Measured:
+    with server as target:
         target = replace(target, extra_body=_SAME_PROMPTS)
         clients = work.load.clients
         harness.clean_run(target, Fixed(16, 8, clients, clients))
+        before = limits.measure(CORES)
         run = harness.clean_run(target, work.load, seed=seed)
+        most = Limits(*map(max, before, limits.measure(CORES)))
     figures = (f"{middle([run], figure):.4g} {figure}" for figure in work.figures)
-    say(f"  {settings}: {', '.join(figures)}")
-    return run
+    say(f"  {label}: {', '.join(figures)}, at {most}")
+    return Measured(run, most)
 
 
-def searched(work: Work, checkpoint: Path, llama: Llama) -> Work:
+def searched(work: Work, llama: Llama) -> Work:
     """Changes one setting at a time, and keeps each change that helps."""
 
     @cache
-    def speed(settings: str | LlamaSettings) -> float:
-        server = partial(ours, checkpoint) if isinstance(settings, str) else partial(theirs, llama)
-        return middle([measure(work, server, settings, seed=0)], work.figure)
+    def speed(settings: LlamaSettings) -> float:
+        run, _ = measure(work, theirs(llama, work.load, settings), settings, seed=0)
+        return middle([run], work.figure)
 
     def improved(best: LlamaSettings) -> LlamaSettings:
         for name, values in LLAMA_CHOICES.items():
             best = max((replace(best, **{name: value}) for value in values), key=speed)
         return best
 
-    return replace(work, layout=max(LAYOUTS, key=speed), llama=tuple(map(improved, work.llama)))
+    return replace(work, llama=tuple(map(improved, work.llama)))
+
+
+def share_of_limit(model: ModelShape, work: Work, side: list[Measured], ours: Run) -> float:
+    """Both sides are credited with the tokens that we computed."""
+    if work.limit == "bandwidth":
+        amount = least_work.step_bytes(model, ours)
+        return median(amount * middle([run], work.figure) / most.bytes_s for run, most in side)
+    amount = least_work.flops(model, ours)
+    return median(amount / run.summary.duration_s / most.flops for run, most in side)
 
 
 def rows(
-    name: str, work: Work, mine: list[Run], peers: list[list[Run]], verdicts: harness.Verdicts
+    model: ModelShape, work: Work, sides: list[list[Measured]], verdicts: harness.Verdicts
 ) -> Iterator[list[str]]:
+    mine, *peers = ([run for run, _ in side] for side in sides)
     for figure in work.figures:
         is_rate = figure == work.figure
         peer = (max if is_rate else min)(peers, key=partial(middle, figure=figure))
         ratio = middle(mine, figure) / middle(peer, figure)
-        target, is_met = (
-            (f"{work.ratio:g}×", ratio >= work.ratio) if is_rate else ("lower", ratio < 1)
-        )
-        figures = with_range(mine, figure), with_range(peer, figure)
-        yield [name, figure, *figures, f"{ratio:.2f}×", target, verdicts.on(is_met)]
+        row = [figure, with_range(mine, figure), with_range(peer, figure), f"{ratio:.2f}×"]
+        if not is_rate:
+            yield [*row, "", "lower", verdicts.on(ratio < 1)]
+            continue
+        pair = sides[0], sides[1 + peers.index(peer)]
+        share, peer_share = (share_of_limit(model, work, side, mine[0]) for side in pair)
+        targets = {f"{work.ratio:g}×": ratio >= work.ratio} if work.ratio else {}
+        targets |= {f"{work.share:.0%}": share >= work.share} if work.share else {}
+        shares = f"{share:.0%} and {peer_share:.0%} of the {work.limit}"
+        yield [*row, shares, " or ".join(targets), verdicts.on(any(targets.values()))]
 
 
 def main() -> int:
@@ -129,21 +159,22 @@ def main() -> int:
     parser.add_argument("--work", action="append", choices=WORKS)
     options = parser.parse_args()
 
-    checkpoint = components.checkpoint(components.SMOLLM)
-    llama = Llama(options.build.resolve(), checkpoint)
-    table = [["Work", "Figure", "Built-in engine", "llama.cpp", "Ratio", "Target", ""]]
+    llama = Llama(options.build.resolve(), components.checkpoint(components.SMOLLM))
+    table = [["Work", "Figure", "Built-in engine", "llama.cpp", "Ratio", "Shares", "Target", ""]]
     verdicts = harness.Verdicts()
     print(f"{components.SMOLLM} on {harness.machine()}, median of {options.repeats}")
     for name in options.work or WORKS:
-        work = searched(WORKS[name], checkpoint, llama) if options.search else WORKS[name]
+        work = searched(WORKS[name], llama) if options.search else WORKS[name]
         say(f"{name}: {work.load}")
-        sides = [(partial(ours, checkpoint), work.layout)]
-        sides += [(partial(theirs, llama), settings) for settings in work.llama]
+        plan = plan_for(work.load)
+        sides = [(partial(served, plan), plan.best.layout)]
+        sides += [(partial(theirs, llama, work.load, each), each) for each in work.llama]
         repeats = [
-            [measure(work, *side, seed) for side in sides] for seed in range(options.repeats)
+            [measure(work, serve(), label, seed) for serve, label in sides]
+            for seed in range(options.repeats)
         ]
-        mine, *peers = map(list, zip(*repeats, strict=True))
-        table += rows(name, work, mine, peers, verdicts)
+        by_side = [list(side) for side in zip(*repeats, strict=True)]
+        table += ([name, *row] for row in rows(plan.model, work, by_side, verdicts))
     harness.print_table(table)
     return verdicts.exit_status
 
