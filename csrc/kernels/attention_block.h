@@ -124,8 +124,12 @@ class AttentionBlock {
     for (Index q = 0; q < num_queries; q++) {
       const State& state = states[q];
       const float total = sum(state.weights), factor = state.length ? 1 / total : 0;
-      for (Index i = 0; i < values.dim; i++)
-        state.out[place_in_pair(values.type, i)] = outputs[q * values.width + i] * factor;
+      const float* output = outputs + q * values.width;
+      if (values.type == Type::bfloat16)
+        for (Index i = 0; i < values.dim; i += 2 * lanes)
+          store_pair(state.out + i, load(output + i) * factor, load(output + i + lanes) * factor);
+      else
+        for (Index i = 0; i < values.dim; i++) state.out[i] = output[i] * factor;
       if (with_lse)
         state.out[values.dim] = state.length ? state.peak / log2_e + std::log(total) : -infinity;
     }

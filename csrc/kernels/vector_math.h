@@ -83,6 +83,11 @@ inline void load_pair(const T* p, Vec* pair) {
   }
 }
 
+// Puts the two vectors of a bfloat16 `load_pair` back in order.
+inline void store_pair(float* p, Vec even, Vec odd) {
+  for (int lane = 0; lane < lanes; lane++) p[2 * lane] = even[lane], p[2 * lane + 1] = odd[lane];
+}
+
 // Which of the stored numbers `load_pair` gives as its `i`th, counting on through further pairs.
 inline Index place_in_pair(Type type, Index i) {
   return type == Type::bfloat16 ? i - i % (2 * lanes) + i % lanes * 2 + i / lanes % 2 : i;

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.engine.kernels.tape import MAX_TAPED_ROWS
 from orchestrator.engine.rotary import Rotary
 from orchestrator.engine.step import Chunk, Step
 from orchestrator.spec.settings import Settings
@@ -102,6 +103,17 @@ class Batch:
             ranges.append((chunk, range(first, first + len(chunk.tokens))))
             first += len(chunk.tokens)
         return ranges
+
+    def stored_rows(self) -> list[slice]:
+        """Rows that include all whose KV this rank stores: of a long chunk, those alone."""
+        slices, first = [], 0
+        for chunk, rows in self.row_ranges():
+            if len(rows) > MAX_TAPED_ROWS:
+                skipped = (self._owned.start - chunk.start) % self._owned.step
+                own = slice(rows.start + skipped, rows.stop, self._owned.step)
+                slices += [slice(first, rows.start), own]
+                first = rows.stop
+        return [*slices, slice(first, self.num_rows)]
 
     def _new_views(self, num_rows: int, num_logits: int) -> tuple[list[Tensor], Tensor]:
         columns = list(self._columns.tensor[:, :num_rows])

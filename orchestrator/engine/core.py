@@ -41,6 +41,12 @@ class Engine:
         """Whether there are requests, if only ones whose KV is held for a decoder."""
         return bool(self._requests)
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether there are requests, and all are in the batch and past their first token."""
+        decoding = (one for group in self._schedulers for one in group.running if one.is_decoding)
+        return 0 < sum(1 for _ in decoding) == len(self._requests)
+
     def wait(self, *others: socket.socket) -> None:
         """If only a transfer can bring work, pause until there is news of one or on `others`."""
         if self._is_blocked and self.has_work:

@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-# Fewer rows are bound by memory, and tapes, which hold native calls alone, have no more.
-MIN_ROWS = 33
+from orchestrator.engine.kernels.tape import MAX_TAPED_ROWS
+
+# A tape would leave these products out, and so few rows are bound by memory anyway.
+MIN_ROWS = MAX_TAPED_ROWS + 1
 # Of the weight and of the result, so that the workspace's reserve for torch holds both.
 _TILE_NUMBERS = 1 << 18
 

@@ -7,6 +7,9 @@ from orchestrator.engine import native
 
 Result = TypeVar("Result")
 
+# With more rows, Python's share of a pass is too small to be worth a tape's memory.
+MAX_TAPED_ROWS = 32
+
 
 class Tape(Generic[Result]):
     """Runs `work`, and keeps its native calls to make them again without Python in between.

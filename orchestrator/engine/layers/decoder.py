@@ -9,14 +9,12 @@ from torch import Tensor
 
 from orchestrator.engine import kernels, native
 from orchestrator.engine.batch import Batch
+from orchestrator.engine.kernels.tape import MAX_TAPED_ROWS
 from orchestrator.engine.layers.context import RankContext, Sublayer
 from orchestrator.engine.layers.gqa import GroupedQueryAttention
 from orchestrator.engine.layers.mlp import Mlp
 from orchestrator.engine.layers.moe import Moe
 from orchestrator.engine.layers.vocabulary import Vocabulary
-
-# With more rows, Python's share of a pass is too small to be worth a tape's memory.
-_MAX_TAPED_ROWS = 32
 
 
 class Stack(NamedTuple):
@@ -80,7 +78,7 @@ class Decoder:
     def __call__(self, batch: Batch, draft: bool) -> Tensor:
         """Run the batch through the model or, for a `draft`, through the MTP layer."""
         rows = batch.num_rows
-        is_small_decode = rows <= _MAX_TAPED_ROWS and rows == batch.logits_by_group[0] and not draft
+        is_small_decode = rows <= MAX_TAPED_ROWS and rows == batch.logits_by_group[0] and not draft
         if not (self._is_recordable and is_small_decode):
             return self._forward(batch, draft)
         if rows in self._tapes:

@@ -26,7 +26,7 @@ class GqaVariant(NamedTuple):
 class GroupedQueryAttention:
     """A GQA layer.
 
-    Every rank of a DCP group projects the group's KV heads, and keeps its own tokens' share.
+    Every rank of a DCP group has the weights of the group's KV heads, and keeps its own tokens.
     """
 
     def __init__(
@@ -42,9 +42,8 @@ class GroupedQueryAttention:
         kv_rows = spanning(shard.kv_heads(shape.kv_heads), dim)
         keys = Matrix("k_proj", (shape.kv_heads * dim, hidden), kv_rows)
         queries, gates = _query_parts(shape, heads, hidden)
-        self._qkv = weights.linear(
-            *queries, keys, keys._replace(name="v_proj"), *gates, bias=variant.qkv_bias
-        )
+        parts = queries, [keys, keys._replace(name="v_proj")], gates
+        self._qkv = _Projection(weights, *parts, variant.qkv_bias, context)
         self._output = weights.linear(
             Matrix("o_proj", (hidden, shape.query_heads * dim), columns=spanning(heads, dim)),
             # The ranks' outputs are summed, so only one of them may add the bias.
@@ -64,7 +63,7 @@ class GroupedQueryAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         workspace = self._workspace
-        qkv, gate = workspace.project(self._qkv, x), None
+        qkv, gate = self._qkv(x, batch), None
         if self._gate_width:
             qkv, gate = qkv[:, : -self._gate_width], qkv[:, -self._gate_width :]
         query = workspace.take(batch.num_rows, *self._query_shape)
@@ -73,6 +72,38 @@ class GroupedQueryAttention:
         if gate is not None:
             attended.mul_(gate.sigmoid_())
         return self._tp.all_reduce(workspace.project(self._output, attended))
+
+
+class _Projection:
+    """Queries, keys, values and gates side by side.
+
+    Under DCP on a CPU, a prompt's keys and values are made only in the rows that this rank stores.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        queries: list[Matrix],
+        kv: list[Matrix],
+        gates: list[Matrix],
+        bias: bool,
+        context: RankContext,
+    ) -> None:
+        self._workspace = context.workspace
+        self._is_split = context.dcp.size > 1 and context.device_kind == "cpu"
+        groups = [queries, kv, gates] if self._is_split else [queries + kv + gates]
+        self._linears = [weights.linear(*group, bias=bias) for group in groups if group]
+        self._widths = [linear.out_features for linear in self._linears]
+        self._kv_index = int(bool(queries))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if not self._is_split:
+            return self._workspace.project(self._linears[0], x)
+        out = self._workspace.take(len(x), sum(self._widths))
+        for index, part in enumerate(out.split(self._widths, dim=1)):
+            for rows in batch.stored_rows() if index == self._kv_index else [slice(None)]:
+                self._linears[index](x[rows], part[rows])
+        return out
 
 
 def _query_parts(

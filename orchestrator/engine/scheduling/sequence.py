@@ -29,6 +29,7 @@ class Sequence:
         self._sampler = Sampler(request, vocab_size)
         self._stop_token_ids = request.sampling.stop_token_ids
         self._max_len = min(max_len, len(request.prompt) + request.sampling.max_tokens)
+        self._num_given = len(self.tokens)
         self._hashes: list[bytes] = []
         self._root_hash = _root_hash(request.cache_salt)
 
@@ -48,6 +49,11 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         return len(self.tokens) - self.num_left_to_decoder - self.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it has sampled a token, and has only that one to compute."""
+        return len(self.tokens) > self._num_given and self.num_pending == 1
 
     @property
     def num_remaining(self) -> int:

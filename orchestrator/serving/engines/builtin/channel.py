@@ -28,9 +28,9 @@ class Rejected(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Rank 0's news, sent after every step, and after any command that leads to none."""
+    """Rank 0's news. Each output has the time of its step, on the host's monotonic clock."""
 
-    outputs: list[Output]
+    outputs: list[tuple[Output, float]]
     rejected: list[Rejected]
     stats: EngineStats
     steps: int

@@ -34,7 +34,7 @@ from orchestrator.serving.protocol.specs import ReplicaSpec
 from orchestrator.spec.generation import EngineStats, FetchFailed, Output, Prefilled, Request
 
 OutputQueue = asyncio.Queue[tuple[Output, float] | Exception]
-"""One request's outputs, each with the time at which it came."""
+"""One request's outputs, each with the time of its step."""
 
 
 class BuiltinEngine(EngineClient):
@@ -199,18 +199,18 @@ class BuiltinEngine(EngineClient):
                 report = await channel.read_report(reader)
             except (asyncio.IncompleteReadError, ConnectionError):
                 return
-            now_s = self._reported_s = time.monotonic()
+            self._reported_s = time.monotonic()
             self._status = EngineStatus(report.stats, report.steps)
             for request_id, reason in report.rejected:
                 if queue := self._queues.get(request_id):
                     queue.put_nowait(ApiError(400, reason))
-            for output in report.outputs:
+            for output, at_s in report.outputs:
                 if queue := self._queues.get(output.request_id):
                     if isinstance(output, FetchFailed):
                         reason = f"The prompt's KV could not be fetched: {output.reason}."
                         queue.put_nowait(KvTransferError(reason))
                     else:
-                        queue.put_nowait((output, now_s))
+                        queue.put_nowait((output, at_s))
                     if output.finish_reason:
                         del self._queues[output.request_id]
 

@@ -4,17 +4,13 @@ import contextlib
 import gc
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.engine.config import EngineConfig, Rendezvous
 from orchestrator.serving.cluster.worker_group import Worker, plain_errors
-from orchestrator.serving.engines.builtin import channel
 from orchestrator.serving.engines.builtin.checkpoint import fetch_checkpoint
+from orchestrator.serving.engines.builtin.engine_loop import run_engine
 from orchestrator.serving.protocol.specs import ReplicaSpec
-from orchestrator.spec.errors import BadInputError
-
-if TYPE_CHECKING:
-    from orchestrator.engine.core import Engine
 
 
 class LoadedRank(NamedTuple):
@@ -62,26 +58,4 @@ class RankActor(Worker):
             contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError),
         ):
             connection.connect(socket_path)
-            _run(engine, connection)
-
-
-def _run(engine: "Engine", connection: socket.socket) -> None:
-    steps = 0
-    while True:
-        rejected = []
-        engine.wait(connection)
-        for command in channel.read_commands(connection, wait=not engine.has_work):
-            if isinstance(command, channel.Abort):
-                for request_id in command.request_ids:
-                    engine.abort(request_id)
-                continue
-            for request in command.requests:
-                try:
-                    engine.add(request)
-                except BadInputError as error:
-                    rejected.append(channel.Rejected(request.id, str(error)))
-        outputs = []
-        if engine.has_work:
-            outputs = engine.step()
-            steps += 1
-        connection.sendall(channel.encode(channel.Report(outputs, rejected, engine.stats(), steps)))
+            run_engine(engine, connection)
