@@ -11,7 +11,7 @@ constexpr Index stream_ahead_bytes = 4096;  // over all of a tile's panels
 // With few rows a tile is wider, to keep enough independent sums and memory reads under way.
 constexpr int tile_panels(int rows) {
   if (rows == 1) return 4;
-  return rows == 2 || registers == 32 ? 2 : 1;
+  return rows <= 3 || registers == 32 ? 2 : 1;
 }
 
 // What a tile asks memory for: with each input, `step` bytes further on from `first`.
@@ -64,6 +64,8 @@ struct Product {
             sums[r][2 * p] = multiply_add(input, pair[0], sums[r][2 * p]);
             sums[r][2 * p + 1] = multiply_add(input, pair[1], sums[r][2 * p + 1]);
           }
+          // Has the inputs loaded again. Keeping them would push sums out of registers.
+          if constexpr (registers == 16 && rows == 3) asm volatile("" ::: "memory");
         }
     }
     if (bias || (panel + (panels - 1) * spacing + 1) * panel_width > width) {

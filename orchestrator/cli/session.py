@@ -23,7 +23,7 @@ from orchestrator.spec.replica_group import REPLICA_NOUNS
 if TYPE_CHECKING:
     from orchestrator.serving.launch.service import RunningService
 
-_STARTING_POLL_S, _SERVING_POLL_S = 0.1, 0.5
+_STARTING_POLL_S, _SERVING_POLL_S = 0.1, 1.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 

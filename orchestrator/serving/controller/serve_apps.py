@@ -85,7 +85,7 @@ def _deployment(slot: ReplicaSlot, drain_timeout_s: float) -> Any:
         placement_group_bundle_label_selector=placement.bundle_selectors,
         max_ongoing_requests=UNBOUNDED,
         max_constructor_retry_count=MAX_STARTS,
-        health_check_period_s=0.5,
+        health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.05,
         graceful_shutdown_timeout_s=max(drain_timeout_s, _STOP_S),
         logging_config=QUIET_LOGS,
