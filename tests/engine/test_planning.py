@@ -58,7 +58,9 @@ def test_planned_and_allocated_memory_agree(
         checkpoint, _ = save_in_fp8(checkpoint, tmp_path, block=32)
     planned = plan(checkpoint, layout, **options)
     linears, build = [], Linear.__init__
-    monkeypatch.setattr(Linear, "__init__", lambda x, *args: linears.append(x) or build(x, *args))
+    monkeypatch.setattr(
+        Linear, "__init__", lambda x, *a, **k: linears.append(x) or build(x, *a, **k)
+    )
     with running(EngineConfig.of(planned.model, ReplicaGroup.of(planned), checkpoint)) as replica:
         rank, memory = replica.rank0, planned.best.memory
         assert len(replica.generate([(1, 2, 3)], max_tokens=2)[0].tokens) == 2

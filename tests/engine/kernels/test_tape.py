@@ -45,7 +45,7 @@ def test_work_that_fails_ends_its_recording():
 def test_replayed_steps_have_the_bits_of_plain_ones(tiny, layout):
     def logits_and_replays(max_rows):
         with (
-            mock.patch.object(decoder, "_MAX_TAPED_ROWS", max_rows),
+            mock.patch.object(decoder, "MAX_TAPED_ROWS", max_rows),
             mock.patch.object(kernels.Tape, "replay", autospec=True) as replay,
             started(tiny("qwen3").checkpoint, layout) as replica,
         ):
