@@ -69,7 +69,8 @@ bench: .venv/.dev
 	PYTHON=$(PYTHON) scripts/build-llama-cpp $(CACHE)/llama.cpp
 	PYTHON=$(PYTHON) scripts/install-sglang-router $(CACHE)/sglang-router
 	missed=0; for benchmark in 'serving.path_cost $(CACHE)/sglang-router' latency.calibrated \
-		'peers.llama_cpp $(CACHE)/llama.cpp $(ARGS)' peers.dcp peers.scaling peers.maxtext routing; \
+		kernels long_context 'peers.llama_cpp $(CACHE)/llama.cpp $(ARGS)' peers.first_pick \
+		peers.dcp peers.scaling peers.maxtext routing; \
 		do $(BIN)/python -m benchmarks.$$benchmark || missed=1; done; exit $$missed
 
 bench-gpu: .venv/.dev

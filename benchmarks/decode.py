@@ -75,8 +75,10 @@ def main() -> int:
     with ExitStack() as replicas:
         for layout in LAYOUTS:
             length = len(prompt) + options.tokens
-            settings = {"weights_dtype": "bf16", "kv_dtype": "bf16", "max_model_len": length}
-            replica = started(checkpoint, layout, num_blocks=length, **settings)
+            settings = dict.fromkeys(["dtype", "weights_dtype", "kv_dtype"], "bf16")
+            replica = started(
+                checkpoint, layout, length, max_model_len=length, block_size=16, **settings
+            )
             engine = replicas.enter_context(replica).engine
             contenders[f"engine, {layout}"] = partial(engine_times_s, engine)
         rates: dict[str, list[float]] = {name: [] for name in contenders}

@@ -3,16 +3,19 @@
     python -m benchmarks.fp8_drift
 
 Both caches read the same text, the start of this project's licence, and predict each next token.
-A float32 cache runs beside them, to show what BF16's own rounding does.
+A float32 cache runs beside them, to show what BF16's own rounding does. The last row has
+products round their inputs as AVX-512 BF16 does, on one rank and whatever this processor has.
 """
 
 import argparse
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from orchestrator.engine import native
 from orchestrator.engine.step import Chunk, GroupStep, Step
 from tests import components
 from tests.engine.replica import BLOCK_TOKENS, started
@@ -21,13 +24,17 @@ TEXT = Path(__file__).parent.parent / "LICENSE"
 CHUNK_TOKENS = 128
 
 
-def logprobs_of(checkpoint: Path, tokens: list[int], layout: str, kv_dtype: str) -> Tensor:
+def logprobs_of(
+    checkpoint: Path, tokens: list[int], layout: str, kv_dtype: str, dtype: str = "float32"
+) -> Tensor:
     """`[tokens, vocabulary]`: the prediction after each token."""
     blocks = list(range(-(-len(tokens) // BLOCK_TOKENS)))
     settings = {
         "max_model_len": len(tokens),
         "max_num_seqs": CHUNK_TOKENS,  # Room for every row's logits.
         "max_num_batched_tokens": CHUNK_TOKENS,
+        "dtype": dtype,
+        "block_size": BLOCK_TOKENS,
         "weights_dtype": "bf16",
         "kv_dtype": kv_dtype,
     }
@@ -54,15 +61,19 @@ def main() -> None:
     inputs, following = tokens[:-1], torch.tensor(tokens[1:])[:, None]
     print(f"{options.model} at {options.layout}, {len(inputs)} tokens, against a BF16 cache")
     print(f"{'cache':8}{'perplexity':>11}{'same top token':>16}{'mean KL':>10}{'worst KL':>10}")
-    baseline = None
-    for kv_dtype in "bf16", "float32", "fp8":
-        logprobs = logprobs_of(checkpoint, inputs, options.layout, kv_dtype)
-        baseline = logprobs if baseline is None else baseline
+    results = {
+        kv_dtype: logprobs_of(checkpoint, inputs, options.layout, kv_dtype)
+        for kv_dtype in ("bf16", "float32", "fp8")
+    }
+    with mock.patch.object(native, "multiplies_pairs", return_value=True):
+        results["rounded"] = logprobs_of(checkpoint, inputs, "tp=1", "bf16", dtype="bf16")
+    baseline = results["bf16"]
+    for name, logprobs in results.items():
         perplexity = logprobs.gather(1, following).mean().neg().exp()
         same = (logprobs.argmax(1) == baseline.argmax(1)).float().mean()
         divergence = (baseline.exp() * (baseline - logprobs)).sum(1)
         print(
-            f"{kv_dtype:8}{perplexity:11.3f}{same:16.1%}"
+            f"{name:8}{perplexity:11.3f}{same:16.1%}"
             f"{divergence.mean():10.5f}{divergence.max():10.5f}"
         )
 

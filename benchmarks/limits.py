@@ -17,7 +17,7 @@ import torch
 
 from orchestrator.engine.kernels import huge_pages
 
-_COLD_BYTES = 1 << 30
+_COLD_BYTES, _MIN_BYTES_A_CORE = 1 << 30, 128 << 20
 _STREAMS, _AHEAD_BYTES = (2, 4, 8), (0, 1024)
 _ROUNDS = 3 * 10**7
 _REPEATS = 3
@@ -36,12 +36,13 @@ class Limits(NamedTuple):
 def measure(cores: int = 1) -> Limits:
     """The best rates that any way of reading or multiplying reaches in any repeat."""
     library = _library()
-    memory = [huge_pages.empty(_COLD_BYTES, dtype=torch.uint8).fill_(1) for _ in range(cores)]
+    size = max(_COLD_BYTES // cores, _MIN_BYTES_A_CORE)
+    memory = [huge_pages.empty(size, dtype=torch.uint8).fill_(1) for _ in range(cores)]
     allowed = sorted(os.sched_getaffinity(0))
 
     def read(streams: int, ahead_bytes: int, core: int) -> float:
         start = ctypes.c_void_p(memory[core].data_ptr())
-        return library.read_lines(start, _COLD_BYTES, streams, ahead_bytes)
+        return library.read_lines(start, size, streams, ahead_bytes)
 
     def rate(work: Callable[[int], float]) -> float:
         def on_core(core: int) -> tuple[float, float, float]:

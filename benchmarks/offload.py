@@ -53,6 +53,7 @@ def later_turns(
         "num_blocks": -(-longest // BLOCK_TOKENS),
         "max_model_len": longest,
         "max_num_batched_tokens": 512,
+        "dtype": "bf16",
         "weights_dtype": "bf16",
     }
 

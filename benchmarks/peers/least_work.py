@@ -1,6 +1,6 @@
-"""What a dense GQA model's run must read and multiply, whichever engine and layout served it."""
+"""What a dense GQA model must read and multiply for a load, whichever engine serves it."""
 
-from orchestrator.bench import Run
+from orchestrator.bench import Load
 from orchestrator.spec import weights
 from orchestrator.spec.layout import Layout
 from orchestrator.spec.model import GroupedAttention, ModelShape
@@ -9,21 +9,29 @@ from orchestrator.spec.split import Shard
 _NUMBER_BYTES = 2
 
 
-def flops(model: ModelShape, run: Run) -> float:
-    """Of the tokens that were not cached. Attention counts only the pairs that a query sees."""
-    head, total = model.vocab_size * model.hidden_size, 0.0
+def flops(model: ModelShape, load: Load) -> float:
+    """With every passage and reply computed once. Attention counts the pairs that a query sees."""
     query_numbers = sum(mixer.query_heads * mixer.head_dim for mixer in _attentions(model))
-    for sample in run.samples:
-        start, end = sample.cached_tokens or 0, sample.prompt_tokens + sample.output_tokens - 1
-        attention = 2 * query_numbers * (start + end + 1) / 2
-        total += (end - start) * (_layer_parameters(model) + attention)
-        total += sample.output_tokens * head
-    return 2 * total
+    computed: set[str | None] = set()
+    tokens = pairs = outputs = 0.0
+    for conversation in load.conversations(seed=0):
+        start = 0
+        for turn in conversation.turns:
+            is_last = turn is conversation.turns[-1]
+            for name, count in *turn.passages, (None, turn.output_len - is_last):
+                if name is None or name not in computed:
+                    tokens += count
+                    pairs += count * (start + (count + 1) / 2)
+                computed.add(name)
+                start += count
+            outputs += turn.output_len
+    products = tokens * _layer_parameters(model) + outputs * model.vocab_size * model.hidden_size
+    return 2 * (products + 2 * pairs * query_numbers)
 
 
-def step_bytes(model: ModelShape, run: Run) -> float:
+def step_bytes(model: ModelShape, load: Load) -> float:
     """Of one stream's average decode step: every weight, and the KV so far."""
-    context = run.workload.input_len + run.workload.output_len / 2
+    context = load.workload.input_len + load.workload.output_len / 2
     kv = 2 * context * sum(mixer.kv_heads * mixer.head_dim for mixer in _attentions(model))
     return _NUMBER_BYTES * (_layer_parameters(model) + model.vocab_size * model.hidden_size + kv)
 

@@ -4,7 +4,7 @@
 
 BUILD is the folder of `scripts/build-llama-cpp`. The two take turns, and only one is up at a time,
 so neither pays for the other's idling. Both have 16-bit weights, get the same token ids, and decode
-greedily. We run the planner's first layout. The limits are measured before and after every run.
+greedily. We run the planner's first layout. The limits are measured between servers.
 `--search` first looks for llama.cpp's best settings on this machine, which takes long.
 """
 
@@ -77,7 +77,7 @@ Server = AbstractContextManager[Target]
 
 
 class Measured(NamedTuple):
-    """A run, and the higher of the limits that were measured just before and just after it."""
+    """A run, and the higher of the limits that were measured before and after its server was up."""
 
     run: Run
     limits: Limits
@@ -95,13 +95,13 @@ def theirs(llama: Llama, load: Load, settings: LlamaSettings) -> Server:
 
 
 def measure(work: Work, server: Server, label: object, seed: int) -> Measured:
+    before = limits.measure(CORES)
     with server as target:
         target = replace(target, extra_body=_SAME_PROMPTS)
         clients = work.load.clients
         harness.clean_run(target, Fixed(16, 8, clients, clients))
-        before = limits.measure(CORES)
         run = harness.clean_run(target, work.load, seed=seed)
-        most = Limits(*map(max, before, limits.measure(CORES)))
+    most = Limits(*map(max, before, limits.measure(CORES)))
     figures = (f"{middle([run], figure):.4g} {figure}" for figure in work.figures)
     say(f"  {label}: {', '.join(figures)}, at {most}")
     return Measured(run, most)
@@ -123,12 +123,11 @@ def searched(work: Work, llama: Llama) -> Work:
     return replace(work, llama=tuple(map(improved, work.llama)))
 
 
-def share_of_limit(model: ModelShape, work: Work, side: list[Measured], ours: Run) -> float:
-    """Both sides are credited with the tokens that we computed."""
+def share_of_limit(model: ModelShape, work: Work, side: list[Measured]) -> float:
     if work.limit == "bandwidth":
-        amount = least_work.step_bytes(model, ours)
+        amount = least_work.step_bytes(model, work.load)
         return median(amount * middle([run], work.figure) / most.bytes_s for run, most in side)
-    amount = least_work.flops(model, ours)
+    amount = least_work.flops(model, work.load)
     return median(amount / run.summary.duration_s / most.flops for run, most in side)
 
 
@@ -145,7 +144,7 @@ def rows(
             yield [*row, "", "lower", verdicts.on(ratio < 1)]
             continue
         pair = sides[0], sides[1 + peers.index(peer)]
-        share, peer_share = (share_of_limit(model, work, side, mine[0]) for side in pair)
+        share, peer_share = (share_of_limit(model, work, side) for side in pair)
         targets = {f"{work.ratio:g}×": ratio >= work.ratio} if work.ratio else {}
         targets |= {f"{work.share:.0%}": share >= work.share} if work.share else {}
         shares = f"{share:.0%} and {peer_share:.0%} of the {work.limit}"

@@ -3,7 +3,7 @@
 // A *query* is one head of one row. A *block* is queries of one KV head. Those of them that see
 // the same tokens share each tile. A *group* is as many of them as the registers hold sums for.
 //
-// Keys are transposed, so that scores and outputs are both plain matrix products in which no sum
+// Keys come transposed, so that scores and outputs are both plain matrix products in which no sum
 // crosses lanes. Tiles start at fixed positions and a hidden token adds exactly 0, so prefill and
 // decode give the same bits.
 
@@ -212,6 +212,7 @@ class AttentionBlock {
   // Turns a query's scores into weights, and rescales its past if the peak rises.
   void weigh(Index q, float* own) {
     State& state = states[q];
+    // Overwritten, not masked: the unused part of a strip may hold anything, NaN included.
     for (Index t = seen(q, 1); t < tile_tokens; t++) own[t] = -infinity;
     Vec peaks = load(own);
     for (Index t = lanes; t < tile_tokens; t += lanes) peaks = max(peaks, load(own + t));

@@ -105,7 +105,10 @@ class Batch:
         return ranges
 
     def stored_rows(self) -> list[slice]:
-        """Rows that include all whose KV this rank stores: of a long chunk, those alone."""
+        """The rows of long chunks whose KV this rank stores, and every row of the short ones.
+
+        Short chunks stay whole, since a tape repeats its calls for any batch of as many rows.
+        """
         slices, first = [], 0
         for chunk, rows in self.row_ranges():
             if len(rows) > MAX_TAPED_ROWS:

@@ -32,7 +32,7 @@ def extension() -> ModuleType | None:
         warnings.warn(f"{_MISSING} ({error})", RuntimeWarning, stacklevel=2)
         return None
     available = module.instruction_sets()
-    if torch.cpu._is_amx_tile_supported():
+    if choice and torch.cpu._is_amx_tile_supported():
         available.append("amx")
     if choice and choice not in available:
         raise BadInputError(

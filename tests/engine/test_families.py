@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.engine.faults import highest_position_wins_ties, merge_ignores_lse
+from tests.engine.kernels.backends import built_extension
 from tests.engine.oracle import Oracle, check_every_path
 from tests.engine.replica import configure, running, started
 
@@ -36,6 +37,16 @@ def test_each_family_at_one_rank_and_under_dcp(tiny, family, layout):
 )
 def test_uneven_splits_and_expert_layouts(tiny, family, layout):
     check(tiny(family), layout)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_next"])
+def test_dcp_with_pages_as_served_whose_keys_lie_in_strips(tiny, family):
+    built_extension()
+    oracle = tiny(family)
+    with started(oracle.checkpoint, "tp=2,dcp=2", block_size=16) as replica:
+        assert all(paged.in_strips for paged in replica.rank0.caches.paged)
+        for _ in "cold", "warm":
+            oracle.check(replica.generate([oracle.prompt(n, seed=n) for n in (1, 37, 150)]))
 
 
 def test_ranks_without_query_heads_still_store_and_attend(tiny):

@@ -53,6 +53,10 @@ def test_evicted_conversations_resume_from_the_host(tiny, family, layout):
     check(tiny(family), layout)
 
 
+def test_keys_in_strips_resume_from_the_host_under_dcp(tiny):
+    check(tiny("llama"), "tp=2,dcp=2", block_size=16, num_blocks=3)
+
+
 @slow
 def test_drafts_are_as_good_after_a_load(tmp_path):
     save_with_mtp(tmp_path, "deepseek_v3")

@@ -4,7 +4,7 @@ Layers take their activations from an *arena* that is allocated at start. *Trans
 torch's own operations return, are bounded by the batch and by the tiles below. The bound also
 covers the plain torch kernels, the copies that collectives make, and a GPU's captured graphs.
 
-The sizes here mirror each `Workspace.take` in `engine/layers/`. `tests/engine/test_memory.py` holds
+The sizes here bound each `Workspace.take` in `engine/layers/`. `tests/engine/test_memory.py` holds
 the measured peak of a full batch within them, for dense, MoE, MLA and sparse MLA models on CPUs. In
 every other engine test, an arena that is too small raises `MemoryError`.
 """

@@ -17,6 +17,7 @@ class Linear:
     The weight is repacked, so drop other references to it.
 
     With `may_round`, a CPU's 16-bit instructions may round `x` to a bfloat16 weight's type.
+    `handle` is the weight as the C++ kernels take it, where they are in use.
     """
 
     def __init__(

@@ -78,6 +78,7 @@ class _Projection:
     """Queries, keys, values and gates side by side.
 
     Under DCP on a CPU, a prompt's keys and values are made only in the rows that this rank stores.
+    In the others they are left unwritten, and their slot of -1 discards them.
     """
 
     def __init__(

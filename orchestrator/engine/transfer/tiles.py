@@ -32,14 +32,23 @@ class _Piece(NamedTuple):
     def row_bytes(self) -> int:
         return self.stored.shape[0] * self.stored.shape[3] * self.stored.itemsize
 
-    @property
-    def where(self) -> tuple[slice, Tensor, Tensor]:
-        page_size = self.stored.shape[2]
-        return slice(None), self.rows // page_size, self.rows % page_size
+    def read(self, out: Tensor) -> None:
+        if self.stored.is_contiguous():
+            torch.index_select(self.stored.flatten(1, 2), 1, self.rows, out=out)
+        else:
+            # Several times slower, but keys in strips have no flat view.
+            torch.ops.aten.index.Tensor_out(self.stored, [None, *self._places()], out=out)
+
+    def write(self, numbers: Tensor) -> None:
+        self.stored[:, *self._places()] = numbers
 
     def within(self, buffer: Tensor, offset: int) -> Tensor:
         part = buffer[offset : offset + len(self.rows) * self.row_bytes]
         return part.view(self.stored.dtype).view(len(self.stored), len(self.rows), -1)
+
+    def _places(self) -> tuple[Tensor, Tensor]:
+        page_size = self.stored.shape[2]
+        return self.rows // page_size, self.rows % page_size
 
 
 class Tile:
@@ -86,7 +95,7 @@ class Region:
         with self._lock:
             self.check_open()
             for piece, offset in tile.pieces:
-                piece.within(buffer, offset).copy_(piece.stored[piece.where])
+                piece.read(piece.within(buffer, offset))
         # On a GPU, all of a rank's threads use one stream, so copies and steps keep their order.
         return buffer.cpu().numpy().data
 
@@ -95,7 +104,7 @@ class Region:
         with self._lock:
             self.check_open()
             for piece, offset in tile.pieces:
-                piece.stored[piece.where] = piece.within(buffer, offset)
+                piece.write(piece.within(buffer, offset))
 
     def _pages(self, source: Shard, target: Shard, positions: range) -> Iterator[_Piece]:
         @cache

@@ -25,6 +25,8 @@ class Sequences:
         self.cache = PagedKV(
             count * pages, page_size, kv_heads, key_dim, value_dim, dtype, values_in_keys=latent
         )
+        for part in self.cache.tensors:  # What no token is stored in must change no result.
+            part.numbers.fill_(torch.nan)
         self.table = torch.randperm(count * pages).int().view(count, pages)
         offsets = torch.arange(page_size).int()
         self.slots = (self.table[..., None] * page_size + offsets).flatten(1)[:, :tokens]

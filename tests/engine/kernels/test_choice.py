@@ -45,7 +45,7 @@ def test_the_widest_vectors_are_the_default():
 def test_an_unknown_choice_names_the_known_ones(monkeypatch):
     built_extension()
     monkeypatch.setenv(native.CHOICE_VARIABLE, "sse9")
-    with pytest.raises(BadInputError, match=r"choose one of .*portable, torch"):
+    with pytest.raises(BadInputError, match=r"choose one of .*portable, .*torch"):
         native.extension()
 
 

@@ -54,7 +54,7 @@ class TestNative:
 
 def test_only_bfloat16_activations_are_rounded(tiny, monkeypatch):
     built_extension()
-    oracle = tiny("llama")
+    oracle = tiny("qwen3")
 
     def logits(dtype, has_pairs):
         monkeypatch.setattr(native, "multiplies_pairs", lambda: has_pairs)
@@ -63,4 +63,6 @@ def test_only_bfloat16_activations_are_rounded(tiny, monkeypatch):
 
     exact, rounded = logits("bf16", False), logits("bf16", True)
     assert torch.equal(logits("float32", True), exact)
-    assert 0 < (rounded - exact).norm() < 0.03 * exact.norm()
+    assert not torch.equal(rounded, exact)
+    # The bound that `test_families.py` sets for 16-bit weights and KV.
+    assert (rounded - oracle.logits(oracle.prompt(40, 0), (0,))[0]).abs().max() < 0.15

@@ -20,7 +20,7 @@ STREAM_INTERVAL_S = 1 / 30
 def run_engine(
     engine: "Engine", connection: socket.socket, clock: Callable[[], float] = time.monotonic
 ) -> None:
-    """Runs until the replica hangs up. A first or a last token is reported at once."""
+    """Runs until the replica hangs up. A request's first token and its end never wait."""
     outputs: list[tuple[Output, float]] = []
     steps, reported_s = 0, clock()
 
