@@ -77,7 +77,12 @@ def main() -> int:
             length = len(prompt) + options.tokens
             settings = dict.fromkeys(["dtype", "weights_dtype", "kv_dtype"], "bf16")
             replica = started(
-                checkpoint, layout, length, max_model_len=length, block_size=16, **settings
+                checkpoint,
+                layout,
+                num_blocks=length,
+                max_model_len=length,
+                block_size=16,
+                **settings,
             )
             engine = replicas.enter_context(replica).engine
             contenders[f"engine, {layout}"] = partial(engine_times_s, engine)

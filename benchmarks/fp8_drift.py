@@ -17,6 +17,7 @@ from transformers import AutoTokenizer
 
 from orchestrator.engine import native
 from orchestrator.engine.step import Chunk, GroupStep, Step
+from orchestrator.spec.layout import parse_degrees
 from tests import components
 from tests.engine.replica import BLOCK_TOKENS, started
 
@@ -28,7 +29,8 @@ def logprobs_of(
     checkpoint: Path, tokens: list[int], layout: str, kv_dtype: str, dtype: str = "float32"
 ) -> Tensor:
     """`[tokens, vocabulary]`: the prediction after each token."""
-    blocks = list(range(-(-len(tokens) // BLOCK_TOKENS)))
+    dcp = parse_degrees(layout).get("dcp", 1)
+    blocks = list(range(-(-len(tokens) // (BLOCK_TOKENS * dcp))))
     settings = {
         "max_model_len": len(tokens),
         "max_num_seqs": CHUNK_TOKENS,  # Room for every row's logits.

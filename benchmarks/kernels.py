@@ -91,8 +91,9 @@ def rate(case: Case, repeats: int) -> float:
 
 
 def main() -> None:
+    choices = [*["amx"] * torch.cpu._is_amx_tile_supported(), *_native.instruction_sets(), "torch"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kernels", nargs="+", default=[*_native.instruction_sets(), "torch"])
+    parser.add_argument("--kernels", nargs="+", default=choices)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
