@@ -8,7 +8,7 @@ namespace dcp {
 
 using Index = std::int64_t;
 
-enum class Type { float32, bfloat16, float16, float8, int32, other };
+enum class Type { float32, bfloat16, float16, float8, int16, int32, other };
 
 // Strides count elements. A view with no dimensions stands for an argument that was left out.
 struct View {

@@ -46,6 +46,15 @@ inline Vec join_quads(const Quad* quads) { return _mm256_set_m128(quads[1], quad
 
 #include "table.h"
 
+// Not the intrinsics: GCC would hold several products at once, and push sums out of registers.
+inline Vec vpmaddwd(Vec a, Vec b, Vec c) {
+  Vec products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(c), "=&x"(products) : "x"(a), "x"(b));
+  return c;
+}
+
+constexpr Kernels int16_table = with_pairs<Type::int16, vpmaddwd>(name);
+
 }  // namespace dcp::avx2
 
 #ifdef __clang__
@@ -55,7 +64,8 @@ inline Vec join_quads(const Quad* quads) { return _mm256_set_m128(quads[1], quad
 #endif
 
 const dcp::Kernels* dcp::avx2_kernels() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &avx2::table : nullptr;
+  const bool is_supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  return is_supported ? &avx2::int16_table : nullptr;
 }
 #else
 const dcp::Kernels* dcp::avx2_kernels() { return nullptr; }

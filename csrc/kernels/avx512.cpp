@@ -56,19 +56,19 @@ inline Vec join_quads(const Quad* quads) {
 
 #include "table.h"
 
-// Not the intrinsic: its target would let the compiler use BF16 in the table above too.
-inline Vec dot_pairs(Vec a, Vec b, Vec c) {
+// Not the intrinsics: their targets would let the compiler use them in the table above too.
+inline Vec vdpbf16ps(Vec a, Vec b, Vec c) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
 }
 
-constexpr Kernels with_bf16(Kernels kernels) {
-  kernels.name = "avx512_bf16";
-  kernels.linear = linear<dot_pairs>;
-  return kernels;
+inline Vec vpdpwssd(Vec a, Vec b, Vec c) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
 }
 
-constexpr Kernels bf16_table = with_bf16(table);
+constexpr Kernels bf16_table = with_pairs<Type::bfloat16, vdpbf16ps>("avx512_bf16");
+constexpr Kernels vnni_table = with_pairs<Type::int16, vpdpwssd>("avx512_vnni");
 
 }  // namespace dcp::avx512
 
@@ -82,6 +82,10 @@ const dcp::Kernels* dcp::avx512_kernels() {
   return __builtin_cpu_supports("avx512f") ? &avx512::table : nullptr;
 }
 
+const dcp::Kernels* dcp::avx512_vnni_kernels() {
+  return __builtin_cpu_supports("avx512vnni") ? &avx512::vnni_table : nullptr;
+}
+
 const dcp::Kernels* dcp::avx512_bf16_kernels() {
   // Only AMD's cores run these products faster than two in float32.
   const bool is_faster = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
@@ -89,5 +93,6 @@ const dcp::Kernels* dcp::avx512_bf16_kernels() {
 }
 #else
 const dcp::Kernels* dcp::avx512_kernels() { return nullptr; }
+const dcp::Kernels* dcp::avx512_vnni_kernels() { return nullptr; }
 const dcp::Kernels* dcp::avx512_bf16_kernels() { return nullptr; }
 #endif

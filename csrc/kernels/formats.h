@@ -12,6 +12,10 @@ struct BFloat16 { std::uint16_t bits; };
 struct Float16 { std::uint16_t bits; };
 struct Float8 { std::uint8_t bits; };  // E4M3, without infinities
 
+// Two neighbouring inputs' numbers in one word, as 16-bit dot products take them.
+struct BFloat16Pair { BFloat16 halves[2]; };
+struct Int16Pair { std::int16_t halves[2]; };
+
 constexpr float float8_max = 448.0f;
 
 template <class To, class From>

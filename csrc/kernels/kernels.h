@@ -23,13 +23,20 @@ constexpr Index strip_tokens = 16;
 
 // `panels` is `[groups, panel, in, panel_width]`. In bfloat16, features that are half a panel apart
 // share a 32-bit word. FP8 has `scales` of `[groups, panel, block, panel_width]`, where input `k`
-// lies in block `(k + block_offset) / block_size`. Int32 panels hold *pairs*, the bfloat16 of two
-// neighbouring inputs, as 16-bit dot products take them. Their inputs are rounded to bfloat16.
+// lies in block `(k + block_offset) / block_size`.
+//
+// Int32 panels hold *pairs*, the 16-bit numbers of two neighbouring inputs, and a product rounds its
+// inputs to the same type. They are bfloat16, or with one block of `scales`, int16.
 struct Weight {
   View panels, scales, bias;
   Index block_size = 0, block_offset = 0;
 
   Index in_features() const { return panels.shape[2] * (panels.type == Type::int32 ? 2 : 1); }
+
+  Type pairs() const {
+    if (panels.type != Type::int32) return Type::other;
+    return scales ? Type::int16 : Type::bfloat16;
+  }
 };
 
 // `numbers` is `[kv_heads, slots, dim]`. FP8 has `scales` of `[kv_heads, slots, block]`.
@@ -56,6 +63,7 @@ struct DeltaNet {
 struct Kernels {
   const char* name;
   Index panel_width;  // output features that are packed side by side
+  Type pairs;         // the 16-bit type that multiplies faster than float32, if any does
   void (*linear)(const View& x, const Weight&, const View& out);
   void (*embed)(const View& ids, Index first_id, const Weight&, Index out_features,
                 const View& out);
@@ -76,6 +84,7 @@ struct Kernels {
 
 // Null where the processor lacks the instructions.
 const Kernels* avx512_bf16_kernels();
+const Kernels* avx512_vnni_kernels();
 const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
 const Kernels* portable_kernels();

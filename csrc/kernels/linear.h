@@ -1,186 +1,58 @@
-// Matrix products over packed weights, which are widened to float32 in registers.
-//
-// A *panel* is two vectors of output features. A *tile* is a few rows times a few panels: as many
-// sums as the registers hold. Each sum runs over the inputs in order.
+// A linear layer in each format of its weight, and the weight's rows as an embedding.
 
-constexpr Index panel_width = 2 * lanes;
-constexpr int max_tile_rows = 6;
-constexpr Index row_block_bytes = 256 << 10;  // of activations, to stay in the L2 cache
-constexpr Index stream_ahead_bytes = 4096;  // over all of a tile's panels
-
-// With few rows a tile is wider, to keep enough independent sums and memory reads under way.
-constexpr int tile_panels(int rows) {
-  if (rows == 1) return 4;
-  return rows <= 3 || registers == 32 ? 2 : 1;
+// c + the dot product of each lane's pair in a and in b, without an instruction for it.
+inline Vec dot_bfloat16(Vec a, Vec b, Vec c) {
+  c = fma(high_halves(Bits(a)), high_halves(Bits(b)), c);
+  return fma(low_halves(Bits(a)), low_halves(Bits(b)), c);
 }
 
-// What a tile asks memory for: with each input, `step` bytes further on from `first`.
-struct Lookahead {
-  std::uintptr_t first;
-  Index step;
-};
+inline Vec dot_int16(Vec a, Vec b, Vec c) {
+  const Ints high = (Ints(a) >> 16) * (Ints(b) >> 16);
+  const Ints low = (Ints(low_halves(Bits(a))) >> 16) * (Ints(low_halves(Bits(b))) >> 16);
+  return Vec(Bits(c) + Bits(high) + Bits(low));
+}
 
-using MultiplyAdd = Vec (*)(Vec, Vec, Vec);
+inline void round_row(const float* x, Index count, BFloat16Pair* pairs) {
+  for (Index k = 0; k < count / 2; k++)
+    for (int half : {0, 1}) assign(pairs[k].halves[half], x[2 * k + half]);
+}
 
-// One group's product.
-template <class T, MultiplyAdd multiply_add>
-struct Product {
-  const float* x;
-  const T* weights;
-  const float *scales, *bias;
-  float* out;
-  Index x_stride, out_stride, depth, width, blocks, block_size, block_offset;
-
-  static constexpr Index input_bytes = panel_width * sizeof(T);
-
-  std::uintptr_t address_of(Index panel) const {
-    return address(weights) + panel * depth * input_bytes;
-  }
-
-  // The tile's panels are `spacing` apart, and so are its lookaheads.
-  template <int rows, int panels>
-  OUT_OF_LINE void tile(Index row, Index panel, Index spacing, Lookahead ahead) const {
-    Vec sums[rows][2 * panels] = {}, factors[2 * panels] = {};
-    const float* inputs = x + row * x_stride;
-    const T* first = weights + panel * depth * panel_width;
-    const Index apart = spacing * depth * panel_width;
-    for (Index k = 0, block = 0; k < depth; block++) {
-      Index end = depth;
-      if constexpr (is_scaled<T>) {
-        end = std::min(depth, (block + 1) * block_size - block_offset);
-        UNROLLED for (int p = 0; p < panels; p++)
-          load_pair(scales + ((panel + p * spacing) * blocks + block) * panel_width,
-                    factors + 2 * p);
-        UNROLLED for (Vec& factor : factors) factor *= float8_load_factor;
-      }
-      for (; k < end; k++, ahead.first += ahead.step)
-        UNROLLED for (int p = 0; p < panels; p++) {
-          prefetch<input_bytes>(ahead.first + p * apart * sizeof(T));
-          Vec pair[2];
-          load_pair(first + p * apart + k * panel_width, pair);
-          if constexpr (is_scaled<T>) pair[0] *= factors[2 * p], pair[1] *= factors[2 * p + 1];
-          UNROLLED for (int r = 0; r < rows; r++) {
-            const Vec input = splat(inputs[r * x_stride + k]);
-            sums[r][2 * p] = multiply_add(input, pair[0], sums[r][2 * p]);
-            sums[r][2 * p + 1] = multiply_add(input, pair[1], sums[r][2 * p + 1]);
-          }
-          // Has the inputs loaded again. Keeping them would push sums out of registers.
-          if constexpr (registers == 16 && rows == 3) asm volatile("" ::: "memory");
-        }
-    }
-    if (bias || (panel + (panels - 1) * spacing + 1) * panel_width > width) {
-      UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < panels; p++)
-          write_with_care(sums[r][2 * p], sums[r][2 * p + 1], row + r, panel + p * spacing);
-      return;
-    }
-    float* results = out + row * out_stride + panel * panel_width;
-    const Index stride = out_stride;
-    UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < 2 * panels; v++)
-        store(results + r * stride + v / 2 * spacing * panel_width + v % 2 * lanes, sums[r][v]);
-  }
-
-  // Adds the bias, and stops at the last feature.
-  OUT_OF_LINE void write_with_care(Vec low, Vec high, Index row, Index panel) const {
-    Index feature = panel * panel_width;
-    float* results = out + row * out_stride;
-    for (const Vec sum : {low, high}) {
-      if (const Index left = width - feature; left > 0)
-        store(results + feature, bias ? sum + load(bias + feature, left) : sum, left);
-      feature += lanes;
-    }
-  }
-
-  // For one tile's worth of rows, where memory is the limit. One core reads several far-apart
-  // streams much faster than a single one, so each of a tile's panels walks its own part.
-  template <int rows>
-  void stream(Index num_panels) const {
-    constexpr int panels = tile_panels(rows);
-    const auto ahead = [&](Index panel) {
-      return Lookahead{address_of(panel) + stream_ahead_bytes / panels, input_bytes};
-    };
-    const Index part = num_panels / panels;
-    for (Index panel = 0; panel < part; panel++) tile<rows, panels>(0, panel, part, ahead(panel));
-    for (Index panel = part * panels; panel < num_panels; panel++)
-      tile<rows, 1>(0, panel, 0, ahead(panel));
-  }
-
-  // For more rows, where arithmetic is the limit. A panel stays in the cache for a block of rows,
-  // and each of the block's tiles fetches its share of the next panel.
-  template <int panels>
-  void sweep(Index first_row, Index count, Index panel, Index spacing) const {
-    const Index tiles = ceil_div(count, max_tile_rows), step = ceil_div(input_bytes, tiles);
-    for (Index t = 0; t < tiles; t++) {
-      const Index start = count * t / tiles, stop = count * (t + 1) / tiles;
-      const Lookahead ahead = {address_of(panel + 1) + depth * input_bytes * t / tiles, step};
-      with_constant<max_tile_rows>(stop - start, [&](auto rows) {
-        tile<rows, panels>(first_row + start, panel, spacing, ahead);
-      });
-    }
-  }
-
-  void run(Index rows) const {
-    const Index num_panels = ceil_div(width, panel_width);
-    if (rows <= max_tile_rows)
-      return with_constant<max_tile_rows>(rows, [&](auto count) { stream<count>(num_panels); });
-    constexpr int panels = tile_panels(max_tile_rows);
-    const Index part = num_panels / panels;
-    const Index fitting = row_block_bytes / std::max<Index>(depth * sizeof(float), 1);
-    const Index block = round_up(std::max<Index>(fitting, 32), max_tile_rows);
-    for (Index first = 0; first < rows; first += block) {
-      const Index count = std::min(block, rows - first);
-      for (Index panel = 0; panel < part; panel++) sweep<panels>(first, count, panel, part);
-      for (Index panel = part * panels; panel < num_panels; panel++)
-        sweep<1>(first, count, panel, 0);
-    }
-  }
-};
-
-// `x` is `[rows, groups, in]` and `out` is `[rows, groups, out]`.
-template <class T, MultiplyAdd multiply_add = fma>
-void multiply(const View& x, const Weight& weight, const View& out) {
-  for (Index group = 0; out.count() && group < x.shape[1]; group++) {
-    Product<T, multiply_add> product;
-    product.x = x.at(0, group);
-    product.weights = weight.panels.at<T>(group);
-    product.scales = weight.scales.at(group);
-    product.bias = weight.bias.at();
-    product.out = out.at(0, group);
-    product.x_stride = x.stride[0];
-    product.out_stride = out.stride[0];
-    product.depth = x.shape[2];
-    product.width = out.shape[2];
-    product.blocks = weight.scales.shape[2];
-    product.block_size = weight.block_size;
-    product.block_offset = weight.block_offset;
-    product.run(x.shape[0]);
-  }
+// As whole multiples of a unit, which is written after them. Their norm is below 2^15 and a
+// feature's below 2^16, so by Cauchy-Schwarz no sum outgrows 32 bits.
+inline void round_row(const float* x, Index count, Int16Pair* pairs) {
+  constexpr float rounder = 0x1.8p23f;  // adding it leaves the nearest whole number in the low bits
+  const float underflow = count * std::numeric_limits<float>::min();
+  const float max_norm = 32000 - std::sqrt(float(count));  // with room for what rounding adds
+  const float unit = std::sqrt(sum_of_squares(x, count) + underflow) / max_norm, factor = 1 / unit;
+  for (Index k = 0; k < count / 2; k++)
+    for (int half : {0, 1})
+      pairs[k].halves[half] = bit_cast<std::uint32_t>(x[2 * k + half] * factor + rounder);
+  std::memcpy(pairs + count / 2, &unit, sizeof unit);
 }
 
 // A pair is as wide as a float32, and takes its place on both sides of the same product.
-template <MultiplyAdd dot>
+template <class Pair, MultiplyAdd dot>
 void multiply_pairs(const View& x, const Weight& weight, const View& out) {
   constexpr Index block_rows = 32 * max_tile_rows;
   View pairs = x;
-  pairs.stride[1] = pairs.shape[2] = x.shape[2] / 2;
-  pairs.stride[0] = pairs.count(1, 3);
+  pairs.shape[2] = x.shape[2] / 2;
+  pairs.stride[1] = pairs.shape[2] + 1;
+  pairs.stride[0] = pairs.shape[1] * pairs.stride[1];
   pairs.data = reinterpret_cast<char*>(scratch(block_rows * pairs.stride[0]));
   for (Index first = 0; first < x.shape[0]; first += block_rows) {
     const Index rows = std::min(block_rows, x.shape[0] - first);
     for (Index row = 0; row < rows; row++)
-      for (Index group = 0; group < x.shape[1]; group++) {
-        const float* source = x.at(first + row, group);
-        BFloat16* rounded = reinterpret_cast<BFloat16*>(pairs.at(row, group));
-        for (Index k = 0, end = x.shape[2]; k < end; k++) assign(rounded[k], source[k]);
-      }
-    multiply<float, dot>(pairs.narrow(0, 0, rows), weight, out.narrow(0, first, rows));
+      for (Index group = 0; group < x.shape[1]; group++)
+        round_row(x.at(first + row, group), x.shape[2], pairs.at<Pair>(row, group));
+    multiply<Pair, dot>(pairs.narrow(0, 0, rows), weight, out.narrow(0, first, rows));
   }
 }
 
-template <MultiplyAdd dot>
+template <MultiplyAdd of_bfloat16 = dot_bfloat16, MultiplyAdd of_int16 = dot_int16>
 void linear(const View& x, const Weight& weight, const View& out) {
-  if (weight.panels.type == Type::int32) return multiply_pairs<dot>(x, weight, out);
+  if (weight.pairs() == Type::bfloat16)
+    return multiply_pairs<BFloat16Pair, of_bfloat16>(x, weight, out);
+  if (weight.pairs() == Type::int16) return multiply_pairs<Int16Pair, of_int16>(x, weight, out);
   const auto kernel = [&](auto format) { multiply<decltype(format)>(x, weight, out); };
   WITH_FORMAT(weight.panels.type, kernel)
 }
@@ -204,10 +76,11 @@ void unpack_feature(const Weight& weight, Index feature, float* out) {
 }
 
 inline void unpack_pairs(const Weight& weight, Index feature, float* out) {
-  for (Index k = 0; k < weight.panels.shape[2]; k++) {
-    const auto pair = weight.panels.at<std::uint32_t>(0, feature / panel_width, k);
-    out[2 * k] = bit_cast<float>(pair[feature % panel_width] << 16);
-    out[2 * k + 1] = bit_cast<float>(pair[feature % panel_width] & 0xffff0000);
+  const Index panel = feature / panel_width, column = feature % panel_width;
+  for (Index k = 0; k < weight.in_features(); k++) {
+    const std::int16_t bits = weight.panels.at<Int16Pair>(0, panel, k / 2)[column].halves[k % 2];
+    out[k] = weight.pairs() == Type::int16 ? bits * weight.scales.at(0, panel)[column]
+                                           : bit_cast<float>(std::uint32_t(bits) << 16);
   }
 }
 

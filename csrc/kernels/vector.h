@@ -10,6 +10,7 @@
 using Quad = float __attribute__((vector_size(16)));
 using Vec = float __attribute__((vector_size(4 * lanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * lanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * lanes)));
 
 // FP8 loads as the float16 with the same bits, which is 256 times too small. Its scale makes up.
 constexpr short float8_in_float16 = short(0xbf80);

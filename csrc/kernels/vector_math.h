@@ -42,6 +42,9 @@ INLINED void with_constant(Index count, Kernel kernel) {
 template <class T>
 constexpr bool is_scaled = std::is_same_v<T, Float8>;
 
+template <class T>
+constexpr bool is_pair = std::is_same_v<T, BFloat16Pair> || std::is_same_v<T, Int16Pair>;
+
 // At most `count` numbers; the other lanes are 0.
 template <class T>
 inline Vec load(const T* p, Index count) {
@@ -63,12 +66,6 @@ inline Vec low_halves(Bits words) { return Vec(words << 16); }
 inline Vec high_halves(Bits words) { return Vec(words & 0xffff0000); }
 inline Vec whole_words(Bits words) { return Vec(words); }
 
-// c + the dot product of each lane's two bfloat16 in a and in b, without an instruction for it.
-inline Vec dot_widened(Vec a, Vec b, Vec c) {
-  c = fma(high_halves(Bits(a)), high_halves(Bits(b)), c);
-  return fma(low_halves(Bits(a)), low_halves(Bits(b)), c);
-}
-
 // Two vectors of numbers. In bfloat16 the first has the even ones and the second the odd ones.
 template <class T>
 inline void load_pair(const T* p, Vec* pair) {
@@ -77,6 +74,8 @@ inline void load_pair(const T* p, Vec* pair) {
     __builtin_memcpy(&words, p, sizeof words);
     pair[0] = low_halves(words);
     pair[1] = high_halves(words);
+  } else if constexpr (is_pair<T>) {
+    load_pair(reinterpret_cast<const float*>(p), pair);
   } else {
     pair[0] = load(p);
     pair[1] = load(p + lanes);

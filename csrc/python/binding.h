@@ -16,6 +16,7 @@
 namespace dcp {
 
 void learn_torch();
+PyObject* torch_dtype(Type);  // None for `other`
 
 void convert(PyObject*, View&);
 void convert(PyObject*, Index&);

@@ -13,7 +13,8 @@ const Kernels* active = portable_kernels();
 
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> tables;
-  for (const auto find : {avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels})
+  for (const auto find :
+       {avx512_bf16_kernels, avx512_vnni_kernels, avx512_kernels, avx2_kernels, portable_kernels})
     if (const Kernels* table = find()) tables.push_back(table);
   return tables;
 }
@@ -35,7 +36,7 @@ PyObject* use_instruction_set(PyObject* name) {
   throw std::invalid_argument("This processor lacks that instruction set.");
 }
 
-PyObject* multiplies_pairs() { return PyBool_FromLong(active == avx512_bf16_kernels()); }
+PyObject* pair_dtype() { return torch_dtype(active->pairs); }
 
 PyObject* panel_width() { return PyLong_FromLongLong(active->panel_width); }
 
@@ -45,7 +46,7 @@ void expect_indices(const char* name, const View& indices, Index count, Index lo
 }
 
 void expect_floats(const View& view) {
-  require(view.type != Type::other && view.type != i32,
+  require(view.type != Type::other && view.type != Type::int16 && view.type != i32,
           "Stored numbers must be float32, bfloat16, float16 or float8_e4m3fn.");
 }
 
@@ -79,6 +80,8 @@ PyObject* hold_weight(PyObject* panels, PyObject* scales, PyObject* bias, Index 
     const Index blocks = ceil_div(block_offset + shape[2], block_size);
     expect("scales", weight.scales, f32, {shape[0], shape[1], blocks, shape[3]});
   }
+  if (weight.pairs() == Type::int16)
+    expect("scales", weight.scales, f32, {shape[0], shape[1], 1, shape[3]});
   require(weight.panels.dense_from(0) && weight.scales.dense_from(0), "Panels are contiguous.");
   return hold(weight, PyTuple_Pack(3, panels, scales, bias));
 }
@@ -348,7 +351,7 @@ PyMethodDef kernel_methods[] = {
     KERNEL(paged_attention),  KERNEL(sparse_attention),    KERNEL(merge_attention),
     KERNEL(causal_conv),      KERNEL(gated_delta_rule),    KERNEL(take_rows),
     KERNEL(rotary_table),     KERNEL(sampling_weights),    METHOD(hold_experts),
-    KERNEL(routed_experts),   METHOD(multiplies_pairs),    {},
+    KERNEL(routed_experts),   METHOD(pair_dtype),          {},
 };
 
 }  // namespace dcp

@@ -16,7 +16,7 @@ struct Format {
 Format formats[] = {
     {"float32", Type::float32, 4, nullptr},     {"int32", Type::int32, 4, nullptr},
     {"bfloat16", Type::bfloat16, 2, nullptr},   {"float16", Type::float16, 2, nullptr},
-    {"float8_e4m3fn", Type::float8, 1, nullptr},
+    {"float8_e4m3fn", Type::float8, 1, nullptr}, {"int16", Type::int16, 2, nullptr},
 };
 
 // Looked up once, and kept for the life of the process.
@@ -60,6 +60,12 @@ void learn_torch() {
   shape_name = Object(PyUnicode_InternFromString("shape")).release();
   dtype_name = Object(PyUnicode_InternFromString("dtype")).release();
   is_cpu_name = Object(PyUnicode_InternFromString("is_cpu")).release();
+}
+
+PyObject* torch_dtype(Type type) {
+  for (const Format& format : formats)
+    if (format.type == type) return Py_NewRef(format.dtype);
+  return Py_NewRef(Py_None);
 }
 
 void convert(PyObject* tensor, View& view) {

@@ -43,10 +43,10 @@ def extension() -> ModuleType | None:
     return module
 
 
-def multiplies_pairs() -> bool:
-    """Whether the kernels have a 16-bit dot product, which takes two bfloat16 inputs at a time."""
+def pair_dtype() -> torch.dtype | None:
+    """The 16-bit type, if any, that the kernels multiply in pairs faster than they do float32."""
     kernels = extension()
-    return bool(kernels and kernels.multiplies_pairs())
+    return kernels.pair_dtype() if kernels else None
 
 
 def uses_amx() -> bool:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from orchestrator.engine import reference
 
+TORCH_TILE_NUMBERS = 1 << 18
+"""The most numbers of a weight or a result that torch copies at once. The workspace allows for it."""
+
 Cached = tuple[Tensor, Tensor | None]
 """Keys or values as `[kv_heads, slots, dim]`, and in FP8 their scales."""
 

@@ -3,17 +3,16 @@
 from torch import Tensor
 
 from orchestrator.engine.kernels.tape import MAX_TAPED_ROWS
+from orchestrator.engine.operands import TORCH_TILE_NUMBERS
 
 # A tape would leave these products out, and so few rows are bound by memory anyway.
 MIN_ROWS = MAX_TAPED_ROWS + 1
-# Of the weight and of the result, so that the workspace's reserve for torch holds both.
-_TILE_NUMBERS = 1 << 18
 
 
 def linear(x: Tensor, panels: Tensor, out: Tensor) -> Tensor:
     """`x` times bfloat16 `panels` of `[panel, in, panel_width]`. Both ends round to bfloat16."""
     rows, (_, depth, width) = len(x), panels.shape
-    rounded, step = x.bfloat16(), max(1, _TILE_NUMBERS // (max(depth, rows) * width))
+    rounded, step = x.bfloat16(), max(1, TORCH_TILE_NUMBERS // (max(depth, rows) * width))
     for tile, results in zip(panels.split(step), out.split(step * width, dim=1), strict=True):
         product = rounded @ tile.transpose(0, 1).flatten(1)
         # Features that are half a panel apart lie side by side.

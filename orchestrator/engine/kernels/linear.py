@@ -5,9 +5,10 @@ from torch import Tensor
 
 from orchestrator.engine import native, reference
 from orchestrator.engine.kernels import amx, huge_pages
-from orchestrator.engine.operands import BlockScales
+from orchestrator.engine.operands import TORCH_TILE_NUMBERS, BlockScales
 
-_TORCH_TILE_NUMBERS = 1 << 18
+# Below this, a norm's squares underflow.
+_MIN_SCALE = 2.0**-64
 
 
 class Linear:
@@ -16,7 +17,7 @@ class Linear:
     A `weight` of `[groups, out, in]` maps `[rows, groups, in]` to `[rows, groups, out]`.
     The weight is repacked, so drop other references to it.
 
-    With `may_round`, a CPU's 16-bit instructions may round `x` to a bfloat16 weight's type.
+    With `may_round` and a bfloat16 weight, a CPU may multiply in 16 bits, as bfloat16 or int16.
     `handle` is the weight as the C++ kernels take it, where they are in use.
     """
 
@@ -38,7 +39,9 @@ class Linear:
         may_round = may_round and weight.dtype == torch.bfloat16 and weight.numel() > 0
         self._uses_amx = may_round and bool(self._kernels) and native.uses_amx()
         if self._kernels:
-            if may_round and native.multiplies_pairs() and self.in_features % 2 == 0:
+            if may_round and native.pair_dtype() and self.in_features % 2 == 0:
+                if native.pair_dtype() == torch.int16:
+                    weight, self._scales = _as_integers(weight)
                 weight = weight.contiguous().view(torch.int32)
             panel_width = self._kernels.panel_width()
             self._weight = _panels(weight, panel_width)
@@ -63,8 +66,7 @@ class Linear:
         if out is None:
             out = x.new_empty(x.shape[0], *self._out_shape)
         if self._uses_amx and x.dim() == 2 and len(x) >= amx.MIN_ROWS:
-            amx.linear(x, self._weight[0], out)
-            return out if self._bias is None else out.add_(self._bias)
+            return self._biased(amx.linear(x, self._weight[0], out))
         if self._kernels:
             self._kernels.linear(x, self.handle, self.out_features, out)
             return out
@@ -72,11 +74,11 @@ class Linear:
             gpu.linear(x, *self.stored, self._bias, out)
             return out
         # In tiles, so that no widened copy of a whole weight is ever held.
-        step = max(1, _TORCH_TILE_NUMBERS * self.out_features // max(1, self._weight.numel()))
+        step = max(1, TORCH_TILE_NUMBERS * self.out_features // max(1, self._weight.numel()))
         for start in range(0, self.out_features, step):
             tile = slice(start, start + step)
             out[..., tile] = reference.linear(x, self._widened(tile))
-        return out if self._bias is None else out.add_(self._bias)
+        return self._biased(out)
 
     def embed(self, ids: Tensor, out: Tensor | None = None, first_id: int = 0) -> Tensor:
         """Rows `ids - first_id` of the weight, as float32. Ids that another rank holds give 0."""
@@ -92,11 +94,35 @@ class Linear:
             out.zero_()
         return out
 
+    def _biased(self, out: Tensor) -> Tensor:
+        return out if self._bias is None else out.add_(self._bias)
+
     def _widened(self, features: slice | Tensor) -> Tensor:
         numbers = self._weight[..., features, :]
         if self._scales is None:
             return numbers.float()
         return reference.dequantize(numbers, self._scales[..., features, :], *self._blocks)
+
+
+def _as_integers(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Each feature's weights as int16 multiples of its scale, and those scales.
+
+    The integers' norm stays below 2^16, which the kernel needs for its sums to fit in 32 bits.
+    A scale is a power of two, so every bfloat16 of 128 times it or more stays exact.
+    """
+    depth = weight.shape[-1]
+    max_norm = 2**16 - depth**0.5  # with room for what rounding adds
+    integers = torch.empty(weight.shape, dtype=torch.int16)
+    scales = torch.empty(*weight.shape[:-1], 1)
+    rows = max(1, TORCH_TILE_NUMBERS // depth)
+    tiles = (each.flatten(0, -2).split(rows) for each in (weight, integers, scales))
+    for tile, its_integers, its_scales in zip(*tiles, strict=True):
+        numbers = tile.float()
+        largest = numbers.abs().amax(1, keepdim=True)
+        least = torch.maximum(numbers.norm(dim=1, keepdim=True) / max_norm, largest / (2**15 - 1))
+        its_scales.copy_(least.clamp_(min=_MIN_SCALE).log2_().ceil_().exp2_())
+        its_integers.copy_(numbers.div_(its_scales).round_())
+    return integers, scales
 
 
 def _panels(weight: Tensor, panel_width: int) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 
 from tests.engine.kernels.backends import running_on
 
-INSTRUCTION_SETS = ["avx512_bf16", "avx512", "avx2", "portable"]
+INSTRUCTION_SETS = ["avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"]
 
 
 @pytest.fixture(scope="class", params=[*INSTRUCTION_SETS, "torch"])

@@ -39,7 +39,8 @@ def test_without_the_extension_the_engine_warns_and_is_still_right(tiny, monkeyp
 def test_the_widest_vectors_are_the_default():
     best = built_extension().instruction_sets()[0]
     assert native.extension().panel_width() == {"avx2": 16, "portable": 8}.get(best, 32)
-    assert native.multiplies_pairs() == (best == "avx512_bf16")
+    pairs = {"avx512_bf16": torch.bfloat16, "avx512_vnni": torch.int16, "avx2": torch.int16}
+    assert native.pair_dtype() == pairs.get(best)
 
 
 def test_an_unknown_choice_names_the_known_ones(monkeypatch):

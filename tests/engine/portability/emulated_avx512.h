@@ -27,3 +27,8 @@ Vec emulated_vdpbf16ps(Vec sums, Vec a, Vec b) {
   for (int i = 31; i >= 0; i--) sums[i / 2] += at(0, i) * at(1, i);
   return sums;
 }
+
+template <class Vec>
+Vec emulated_vpdpwssd(Vec sums, Vec a, Vec b) {
+  return Vec(_mm512_add_epi32(__m512i(sums), simde_mm512_madd_epi16(__m512i(a), __m512i(b))));
+}

@@ -68,18 +68,25 @@ void run_linear(Type type) {
   print(embedded);
 }
 
+void assign(std::int16_t& to, float x) { to = x * 8192; }
+
+template <class Pair>
 void run_pairs() {
   constexpr Index width = 170, depth = 38;
-  const Index panel = kernels->panel_width;
-  const Weight weight = {zeros(Type::int32, {1, ceil_div(width, panel), depth / 2, panel})};
-  for (Index feature = 0; feature < width; feature++)
-    for (Index k = 0; k < depth; k++) {
-      auto* pair = weight.panels.at<std::int32_t>(0, feature / panel, k / 2) + feature % panel;
-      assign(reinterpret_cast<BFloat16*>(pair)[k % 2], random_number());
-    }
+  const Index panel = kernels->panel_width, panels = ceil_div(width, panel);
+  Weight weight = {zeros(Type::int32, {1, panels, depth / 2, panel})};
+  if (std::is_same_v<Pair, Int16Pair>) weight.scales = zeros(Type::float32, {1, panels, 1, panel});
+  for (Index feature = 0; feature < width; feature++) {
+    if (weight.scales) weight.scales.at()[feature] = random_number() / 8192;
+    for (Index k = 0; k < depth; k++)
+      assign(weight.panels.at<Pair>(0, feature / panel, k / 2)[feature % panel].halves[k % 2],
+             random_number());
+  }
   for (Index rows : {1, 2, 5, 16}) {
-    const View out = floats({rows, 1, width});
-    kernels->linear(floats({rows, 1, depth}), weight, out);
+    const View x = floats({rows, 1, depth}), out = floats({rows, 1, width});
+    // Their squares add up exactly in any order, so that every processor rounds them alike.
+    for (Index i = 0; i < x.count(); i++) x.at()[i] = std::round(x.at()[i] * 64) / 64;
+    kernels->linear(x, weight, out);
     print(out);
   }
 }
@@ -142,6 +149,7 @@ int main() {
   run_format<Float16>(Type::float16);
   run_format<Float8>(Type::float8);
   run_rowwise();
-  run_pairs();
+  run_pairs<BFloat16Pair>();
+  run_pairs<Int16Pair>();
   run_delta_net();
 }

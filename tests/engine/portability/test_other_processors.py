@@ -54,17 +54,21 @@ def test_kernels_on_arm(tmp_path, portable_results):
 
 
 def test_avx512_kernels_with_emulated_intrinsics(tmp_path, portable_results):
-    """The BF16 table, which is the plain one but for its one instruction."""
+    """The BF16 and VNNI tables, each of which is the plain one but for its one instruction."""
     if not Path("/usr/include/simde").is_dir():
         components.missing("Install SIMDe: libsimde-dev on Debian.")
     source = (CSRC / "kernels/avx512.cpp").read_text()
     source = re.sub(r"#pragma GCC target.*", "", source)
     source = source.replace("<immintrin.h>", f'"{HERE / "emulated_avx512.h"}"')
     source = re.sub(r"__builtin_cpu_\w+\(.*?\)", "true", source)
-    source = re.sub(r'asm\("vdpbf16ps.*', "c = emulated_vdpbf16ps(c, a, b);", source)
+    source = re.sub(r'asm\("(\w+).*', r"c = emulated_\1(c, a, b);", source)
     (tmp_path / "avx512.cpp").write_text(source)
-    arguments = KERNELS, tmp_path / "avx512.cpp", "-DKERNELS=avx512_bf16_kernels", "-O0", "-w"
-    assert_same_results(output_of(tmp_path, *arguments, "-Wno-psabi"), portable_results)
+    built = tmp_path / "avx512.o"
+    options = "-std=c++17", f"-I{CSRC / 'kernels'}", "-w", "-Wno-psabi", "-o", built
+    subprocess.run(["g++", "-c", *options, tmp_path / "avx512.cpp"], check=True)
+    for table in "avx512_bf16_kernels", "avx512_vnni_kernels":
+        results = output_of(tmp_path, KERNELS, built, f"-DKERNELS={table}")
+        assert_same_results(results, portable_results)
 
 
 def test_collectives_on_arm(tmp_path):
