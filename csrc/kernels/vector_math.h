@@ -120,18 +120,20 @@ inline Vec exp2(Vec x) {
 inline Vec silu(Vec x) { return x / (1.0f + exp2(max(splat(-127 / log2_e), x) * -log2_e)); }
 
 inline float sum_of_squares(const float* x, Index count) {
-  Vec total = {};
-  for (Index i = 0; i < count; i += lanes) {
+  Vec totals[4] = {};  // so that no step waits for the one before
+  Index i = 0;
+  while (i + 4 * lanes <= count)
+    for (Vec& total : totals) total = fma(load(x + i), load(x + i), total), i += lanes;
+  for (; i < count; i += lanes) {
     const Vec v = load(x + i, count - i);
-    total = fma(v, v, total);
+    totals[0] = fma(v, v, totals[0]);
   }
-  return sum(total);
+  return sum((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
 inline void normalize(const float* x, const float* weight, Index count, float eps, float* out) {
   const float factor = 1 / std::sqrt(sum_of_squares(x, count) / count + eps);
-  for (Index i = 0; i < count; i += lanes)
-    store(out + i, load(x + i, count - i) * factor * load(weight + i, count - i), count - i);
+  for (Index i = 0; i < count; i++) out[i] = x[i] * factor * weight[i];
 }
 
 inline void multiply_by_silu(const float* x, const float* gate, Index count, float* out) {
