@@ -4,7 +4,8 @@
 
 One thread, by its CPU time. Decode cases cycle through more weights or KV than the caches hold, and
 report the bytes that they read. Prefill cases report arithmetic. The last column is the best rate
-as a share of the core's limit, which is measured in the same run.
+as a share of the core's limit, which is measured in the same run. For attention, which multiplies
+in float32, that is the float32 rate.
 """
 
 import argparse
@@ -26,12 +27,14 @@ BF16 = torch.bfloat16
 Case = tuple[Callable[[], object], float, str]
 
 
-def linear(rows: int, dtype: torch.dtype) -> Case:
+def linear(rows: int, dtype: torch.dtype, may_round: bool = True) -> Case:
     """SmolLM2's gate and up projection."""
     weight = torch.randn(3072, 576).to(dtype)
     scales = kernels.BlockScales(torch.ones(3072, 5), 128) if dtype == FP8 else None
     count = COLD_BYTES // weight.nbytes // (1 + rows // 16)
-    layers = [kernels.Linear(weight.clone(), scales=scales, may_round=True) for _ in range(count)]
+    layers = [
+        kernels.Linear(weight.clone(), None, scales, may_round=may_round) for _ in range(count)
+    ]
     x, out = torch.randn(rows, 576), torch.empty(rows, 3072)
 
     def run() -> None:
@@ -72,6 +75,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "linear, 1 row, FP8": partial(linear, 1, FP8),
     "linear, 16 rows, BF16": partial(linear, 16, BF16),
     "linear, 256 rows, BF16": partial(linear, 256, BF16),
+    "linear, 256 rows, exact": partial(linear, 256, BF16, may_round=False),
     "GQA decode, BF16": partial(attention, 1, 3, (64, 64), 1 << 20, BF16),
     "GQA decode, FP8": partial(attention, 1, 3, (64, 64), 1 << 20, FP8),
     "GQA decode, 16 share": partial(attention, 16, 3, (64, 64), 1 << 16, BF16, sequences=16),
@@ -98,9 +102,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     core = limits.measure()
-    most = {"GB/s": core.bytes_s / 1e9, "GFLOP/s": core.flops / 1e9}
     print(f"The core's limits: {core}")
-    print(" " * 24 + "".join(f"{choice:>10}" for choice in options.kernels))
+    print(" " * 24 + "".join(f"{choice:>12}" for choice in options.kernels))
     for name, build in CASES.items():
         print(f"{name:24}", end="")
         rates = []
@@ -109,8 +112,10 @@ def main() -> None:
             native.extension.cache_clear()
             case = build()
             rates.append(rate(case, options.repeats))
-            print(f"{rates[-1]:10.1f}", end="", flush=True)
-        print(f"  {case[2]:8}{max(rates) / most[case[2]]:5.0%}")
+            print(f"{rates[-1]:12.1f}", end="", flush=True)
+        flops = core.flops if name.startswith("linear") else core.float32_flops
+        most = core.bytes_s if case[2] == "GB/s" else flops
+        print(f"  {case[2]:8}{max(rates) * 1e9 / most:5.0%}")
 
 
 if __name__ == "__main__":

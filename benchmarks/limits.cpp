@@ -38,15 +38,32 @@ double repeat(int rounds, Step step) {
   return 1.0 * rounds * count * sizeof(Vec) / sizeof(float);
 }
 
-// These two return their operations.
-extern "C" double multiply_floats(int rounds) {
+// These three return their operations.
+extern "C" double multiply_float32(int rounds) {
   return 2 * repeat(rounds, [](Vec sum, Vec factor) { return sum * factor + factor; });
 }
 
-extern "C" double multiply_pairs(int rounds) {
+extern "C" double multiply_bfloat16(int rounds) {
 #ifdef __AVX512BF16__
   return 4 * repeat(rounds, [](Vec sum, Vec factor) {
     asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(factor));
+    return sum;
+  });
+#else
+  return 0;
+#endif
+}
+
+extern "C" double multiply_int16(int rounds) {
+#ifdef __AVX2__
+  return 4 * repeat(rounds, [](Vec sum, Vec factor) {
+#ifdef __AVX512VNNI__
+    asm("vpdpwssd %1, %1, %0" : "+v"(sum) : "v"(factor));
+#else
+    Vec products;
+    asm volatile("vpmaddwd %1, %1, %0" : "=x"(products) : "x"(factor));
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+#endif
     return sum;
   });
 #else

@@ -19,18 +19,21 @@ from orchestrator.engine.kernels import huge_pages
 
 _COLD_BYTES, _MIN_BYTES_A_CORE = 1 << 30, 128 << 20
 _STREAMS, _AHEAD_BYTES = (2, 4, 8), (0, 1024)
+_DTYPES = "float32", "bfloat16", "int16"
 _ROUNDS = 3 * 10**7
 _REPEATS = 3
 
 
 class Limits(NamedTuple):
-    """`flops` is of float32, or of AVX-512 BF16 where that is faster. AMX is not measured."""
+    """`flops`, the matrix rate, is the best of float32, BF16 and int16. AMX is not measured."""
 
     bytes_s: float
     flops: float
+    float32_flops: float
 
     def __str__(self) -> str:
-        return f"{self.bytes_s / 1e9:.1f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"
+        rates = f"{self.flops / 1e9:.0f} GFLOP/s ({self.float32_flops / 1e9:.0f} in float32)"
+        return f"{self.bytes_s / 1e9:.1f} GB/s and {rates}"
 
 
 def measure(cores: int = 1) -> Limits:
@@ -58,12 +61,12 @@ def measure(cores: int = 1) -> Limits:
     def best(ways: Sequence[Callable[[int], float]]) -> float:
         return max(map(rate, [*ways] * _REPEATS))
 
-    return Limits(
-        best([partial(read, *way) for way in product(_STREAMS, _AHEAD_BYTES)]),
-        best(
-            [lambda _: library.multiply_floats(_ROUNDS), lambda _: library.multiply_pairs(_ROUNDS)]
-        ),
-    )
+    def multiply(dtype: str, core: int) -> float:
+        return getattr(library, f"multiply_{dtype}")(_ROUNDS)
+
+    bytes_s = best([partial(read, *way) for way in product(_STREAMS, _AHEAD_BYTES)])
+    flops = {dtype: best([partial(multiply, dtype)]) for dtype in _DTYPES}
+    return Limits(bytes_s, max(flops.values()), flops["float32"])
 
 
 @cache
@@ -73,6 +76,6 @@ def _library() -> ctypes.CDLL:
         flags = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
         library = ctypes.CDLL(built)
-    for function in library.read_lines, library.multiply_floats, library.multiply_pairs:
-        function.restype = ctypes.c_double
+    for name in "read_lines", *(f"multiply_{dtype}" for dtype in _DTYPES):
+        getattr(library, name).restype = ctypes.c_double
     return library

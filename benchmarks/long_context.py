@@ -100,7 +100,7 @@ def measure(shape: Attention, layout: Layout, shuffle: bool) -> list[float]:
         max(times_s) / LAYERS * 1e3,
         bytes_s / 1e9,
         bytes_s / most.bytes_s,
-        flops_s / most.flops,
+        flops_s / most.float32_flops,
     ]
 
 
@@ -110,7 +110,7 @@ def main() -> int:
     options = parser.parse_args()
     print(f"{harness.machine()}, median of {options.repeats}")
     verdicts = harness.Verdicts()
-    table = [["Heads", "Layout", "ms a layer", "GB/s", "Of bandwidth", "Of matrix rate", ""]]
+    table = [["Heads", "Layout", "ms a layer", "GB/s", "Of bandwidth", "Of float32 rate", ""]]
     for name, shape in SHAPES.items():
         turns = [
             [measure(shape, layout, options.shuffle) for layout in LAYOUTS]

@@ -47,10 +47,6 @@ class Work:
     def figures(self) -> list[str]:
         return [self.figure, *["later-turn TTFT ms"] * isinstance(self.load, Agents)]
 
-    @property
-    def limit(self) -> str:
-        return "bandwidth" if self.figure == "decode tok/s" else "matrix rate"
-
 
 WORKS = {
     "one stream": Work(Fixed(32, 128, requests=4), "decode tok/s", ratio=1.3, share=0.85),
@@ -123,12 +119,18 @@ def searched(work: Work, llama: Llama) -> Work:
     return replace(work, llama=tuple(map(improved, work.llama)))
 
 
-def share_of_limit(model: ModelShape, work: Work, side: list[Measured]) -> float:
-    if work.limit == "bandwidth":
+def shares_of_limits(model: ModelShape, work: Work, side: list[Measured]) -> dict[str, float]:
+    """By the limit's name. A target is for the first."""
+    if work.figure == "decode tok/s":
         amount = least_work.step_bytes(model, work.load)
-        return median(amount * middle([run], work.figure) / most.bytes_s for run, most in side)
+        shares = (amount * middle([run], work.figure) / most.bytes_s for run, most in side)
+        return {"bandwidth": median(shares)}
     amount = least_work.flops(model, work.load)
-    return median(amount / run.summary.duration_s / most.flops for run, most in side)
+    rates = [(amount / run.summary.duration_s, most) for run, most in side]
+    return {
+        "matrix rate": median(rate / most.flops for rate, most in rates),
+        "float32 rate": median(rate / most.float32_flops for rate, most in rates),
+    }
 
 
 def rows(
@@ -144,10 +146,11 @@ def rows(
             yield [*row, "", "lower", verdicts.on(ratio < 1)]
             continue
         pair = sides[0], sides[1 + peers.index(peer)]
-        share, peer_share = (share_of_limit(model, work, side) for side in pair)
+        ours, its = (shares_of_limits(model, work, side) for side in pair)
+        share = next(iter(ours.values()))
         targets = {f"{work.ratio:g}×": ratio >= work.ratio} if work.ratio else {}
         targets |= {f"{work.share:.0%}": share >= work.share} if work.share else {}
-        shares = f"{share:.0%} and {peer_share:.0%} of the {work.limit}"
+        shares = ", ".join(f"{ours[name]:.0%} and {its[name]:.0%} of the {name}" for name in ours)
         yield [*row, shares, " or ".join(targets), verdicts.on(any(targets.values()))]
 
 
