@@ -89,29 +89,11 @@ _GRACE = ("GB200", "GB300")
 _PREFILL_FIRST = ("sglang", "lmdeploy")
 
 # Efficiencies are of the catalog's nominal core: 10 GB/s and 50 GFLOP/s.
-BUILTIN_CPU = replace(
+_CPU = replace(
     GPU,
-    # Rounded from `python -m benchmarks.latency.calibrated` on two AVX2 cores of an AMD EPYC
-    kernel_s=2.5e-6,
-    weight_read_efficiency=2.8,
-    kv_read_efficiency=1.9,
-    activation_efficiency=2.0,
-    matmul_efficiency=2.05,
-    dequantizing_efficiency=1.0,
-    attention_efficiency=1.55,
-    decode_attention_efficiency=1.2,
-    overlap=2.6,
-    crowding=0.2,
-    collective_s=1.3e-5,
-    exchange_s=5e-6,
-    step_s=6e-4,
-    sequence_s=1.5e-4,
+    # Assumed
     admission_steps=1.0,
     equal_lengths=True,
-    # Rounded from granite-3.1-1b-a400m's steps on one such core
-    expert_read_efficiency=2.4,
-    expert_efficiency=1.8,
-    # Assumed
     tpot_spread=1.2,
     ttft_spread=1.6,
     expert_padding_tokens=0.0,
@@ -125,8 +107,30 @@ BUILTIN_CPU = replace(
     handover_s=0.02,
 )
 
+BUILTIN_CPU = replace(
+    _CPU,
+    # Rounded from `python -m benchmarks.latency.calibrated` on two AVX2 cores of an AMD EPYC
+    kernel_s=2e-6,
+    weight_read_efficiency=2.55,
+    kv_read_efficiency=1.9,
+    activation_efficiency=2.0,
+    matmul_efficiency=3.1,
+    dequantizing_efficiency=1.0,
+    attention_efficiency=1.6,
+    decode_attention_efficiency=1.4,
+    overlap=1.9,
+    crowding=0.25,
+    collective_s=1e-5,
+    exchange_s=4e-6,
+    step_s=4.5e-4,
+    sequence_s=1e-4,
+    # Rounded from granite-3.1-1b-a400m's steps on one such core
+    expert_read_efficiency=2.4,
+    expert_efficiency=2.6,
+)
+
 VLLM_CPU = replace(
-    BUILTIN_CPU,
+    _CPU,
     # Rounded from the CPU time of vLLM 0.32's eager steps for SmolLM2-135M, on one such core
     kernel_s=2e-5,
     weight_read_efficiency=0.47,
