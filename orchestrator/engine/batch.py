@@ -116,7 +116,7 @@ class Batch:
                 own = slice(rows.start + skipped, rows.stop, self._owned.step)
                 slices += [slice(first, rows.start), own]
                 first = rows.stop
-        return [*slices, slice(first, self.num_rows)]
+        return [part for part in (*slices, slice(first, self.num_rows)) if part.start < part.stop]
 
     def _new_views(self, num_rows: int, num_logits: int) -> tuple[list[Tensor], Tensor]:
         columns = list(self._columns.tensor[:, :num_rows])

@@ -44,8 +44,8 @@ class Engine:
     @property
     def is_decoding(self) -> bool:
         """Whether there are requests, and all are in the batch and past their first token."""
-        decoding = (one for group in self._schedulers for one in group.running if one.is_decoding)
-        return 0 < sum(1 for _ in decoding) == len(self._requests)
+        decoding = sum(one.is_decoding for group in self._schedulers for one in group.running)
+        return 0 < decoding == len(self._requests)
 
     def wait(self, *others: socket.socket) -> None:
         """If only a transfer can bring work, pause until there is news of one or on `others`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.report.table import TERMINAL_WIDTH, align
 from orchestrator.spec.layout import Layout
+from orchestrator.spec.units import counted
 
 Json = dict[str, Any]
 _MIN_HIT_RATE_GAIN = 0.02
@@ -27,7 +28,7 @@ def _model_lines(model: Json) -> Iterator[str]:
     yield (
         f"{Layout(**model['layout'])}: {ready.total() - ready['prefill']} of "
         f"{model['replicas_wanted']} {'decoders' if prefill else 'replicas'} ready, "
-        f"{model['waiting']} requests waiting for one"
+        f"{counted(model['waiting'], 'request')} waiting for one"
     )
     if prefill:
         yield from _prefill_lines(prefill, ready["prefill"])
@@ -40,10 +41,11 @@ def _model_lines(model: Json) -> Iterator[str]:
             row.insert(1, role)
     yield from align(rows)
     yield ""
+    requests = counted(measured["requests"], "request")
     yield from align(
         [
             ["", "TTFT ms", "TPOT ms", "Workload"],
-            _latency_row(f"Measured ({measured['requests']:,} requests)", measured, measured),
+            _latency_row(f"Measured ({requests})", measured, measured),
             _latency_row("Predicted", predicted, model),
         ]
     )
@@ -57,12 +59,12 @@ def _model_lines(model: Json) -> Iterator[str]:
 def _prefill_lines(prefill: Json, ready: int) -> Iterator[str]:
     yield (
         f"{Layout(**prefill['layout'])}: {ready} of {prefill['replicas_wanted']} prefillers ready, "
-        f"{prefill['waiting']} requests waiting for one"
+        f"{counted(prefill['waiting'], 'request')} waiting for one"
     )
     took = "" if (ms := prefill["transfer_ms"]) is None else f" ({ms:,.1f} ms to the first token)"
     yield (
         f"Transfers: {prefill['remote_prefills']:,} done{took}, {prefill['failed_transfers']:,} "
-        f"failed, {prefill['fallback_prefills']:,} requests found no prefiller"
+        f"failed, {counted(prefill['fallback_prefills'], 'request')} found no prefiller"
     )
 
 

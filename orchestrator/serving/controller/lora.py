@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection
 
 from orchestrator.serving.controller.replica_set import ReplicaSet
+from orchestrator.serving.protocol.control import Heartbeat
 from orchestrator.serving.protocol.openai import ApiError, Json
 
 LOAD_S = 300.0
@@ -28,12 +29,11 @@ def read_request(body: Json) -> tuple[str, str]:
 
 def describe(replicas: ReplicaSet, name: str) -> Json:
     """One entry of `/admin/adapters`. One from the engine's own flags has no path."""
-    beats = [slot.heartbeat for slot in replicas.ready if slot.heartbeat]
     return {
         "name": name,
         "path": replicas.lora_paths.get(name),
         "model": replicas.spec.name,
-        "replicas": [one.id for one in beats if name in one.loaded_adapters],
+        "replicas": [one.id for one in _heartbeats(replicas) if name in one.loaded_adapters],
     }
 
 
@@ -67,14 +67,19 @@ async def unload(replicas: ReplicaSet, name: str, save: Callable[[], None]) -> N
     replicas.lora_adapters.discard(name)
     save()
     for _ in range(round(LOAD_S / _POLL_S)):
-        beats = (slot.heartbeat for slot in replicas.ready)
-        if name in replicas.lora_paths or not any(one and name in one.lora for one in beats):
+        if name in replicas.lora_paths or all(
+            name not in one.lora for one in _heartbeats(replicas)
+        ):
             return
         await asyncio.sleep(_POLL_S)
 
 
+def _heartbeats(replicas: ReplicaSet) -> list[Heartbeat]:
+    return [slot.heartbeat for slot in replicas.ready if slot.heartbeat]
+
+
 def _check_can_load(replicas: ReplicaSet) -> None:
-    beats = [slot.heartbeat for slot in replicas.ready if slot.heartbeat]
+    beats = _heartbeats(replicas)
     if not beats:
         raise ApiError(503, "No replica is ready to load it. Try again later.", retry_after_s=5)
     if not all(one.info.loads_lora_adapters for one in beats):
@@ -90,7 +95,7 @@ def _check_can_load(replicas: ReplicaSet) -> None:
 def _is_loaded(replicas: ReplicaSet, name: str, path: str) -> bool:
     if replicas.lora_paths.get(name) != path:
         raise ApiError(409, f"{name} was deleted while it loaded.")
-    states = [slot.heartbeat.lora.get(name) for slot in replicas.ready if slot.heartbeat]
+    states = [one.lora.get(name) for one in _heartbeats(replicas)]
     own = [state for state in states if state and state.path == path]
     if error := next((state.error for state in own if state.error), None):
         raise ApiError(400, f"{name} could not be loaded: {error}", "path")
