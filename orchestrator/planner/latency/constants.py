@@ -47,6 +47,8 @@ class Constants:
     """The rows that DeepGEMM computes for every expert, chosen or not, if told to skip none."""
     dequantizing_efficiency: float
     """A further factor where the device cannot multiply in the weights' own format."""
+    bf16_speedup: float
+    """Another, for a CPU engine that multiplies in 16 bits if weights and activations are BF16."""
     attention_efficiency: float
     decode_attention_efficiency: float
     untuned_attention_efficiency: float

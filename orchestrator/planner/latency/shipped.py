@@ -47,6 +47,7 @@ GPU = Constants(
     link_ceiling_bytes_s=2e12,
     # Assumed
     idle_expert_rows=0.0,
+    bf16_speedup=1.0,
     overlap=2.0,
     crowding=0.0,
     network_s=2e-05,
@@ -114,7 +115,8 @@ BUILTIN_CPU = replace(
     weight_read_efficiency=2.55,
     kv_read_efficiency=1.9,
     activation_efficiency=2.0,
-    matmul_efficiency=3.1,
+    matmul_efficiency=2.05,
+    bf16_speedup=1.5,
     dequantizing_efficiency=1.0,
     attention_efficiency=1.6,
     decode_attention_efficiency=1.4,
@@ -126,7 +128,7 @@ BUILTIN_CPU = replace(
     sequence_s=1e-4,
     # Rounded from granite-3.1-1b-a400m's steps on one such core
     expert_read_efficiency=2.4,
-    expert_efficiency=2.6,
+    expert_efficiency=1.75,
 )
 
 VLLM_CPU = replace(
@@ -159,6 +161,7 @@ _CALIBRATED: dict[str, Any] = {
     "tile_scale_kernels": 0.0,
     "idle_expert_rows": 0.0,
     "captures_drafts": False,
+    "bf16_speedup": 1.0,
 }
 _CALIBRATED_ACCELERATOR = {"expert_padding_tokens": 11.5, "dequantizing_efficiency": 0.616}
 
@@ -227,4 +230,7 @@ SHIPPED = Fitted(GPU, FACTORS)
 def calibration_base(device: DeviceType, engine: EngineChoice) -> Constants:
     """The constants that a calibration starts from, and that its stored values replace."""
     kept = _CALIBRATED if device.kind == "cpu" else _CALIBRATED | _CALIBRATED_ACCELERATOR
-    return SHIPPED.of(device, engine).changed(kept)
+    shipped = SHIPPED.of(device, engine)
+    # It fits one rate for every type, and most models are BF16.
+    rates = dict.fromkeys(("matmul_efficiency", "expert_efficiency"), shipped.bf16_speedup)
+    return shipped.scaled(rates).changed(kept)

@@ -80,6 +80,8 @@ class StepTimer:
     def _compute_s(self, matmuls: Matmuls, tokens: float, efficiency: float) -> float:
         if matmuls.dequantized:
             efficiency *= self.constants.dequantizing_efficiency
+        if matmuls.all_bf16:
+            efficiency *= self.constants.bf16_speedup
         flop_s = 1 / matmuls.peak_flops + 1 / self.constants.matmul_ceiling_flops
         return matmuls.flops * tokens * flop_s / efficiency
 

@@ -71,6 +71,7 @@ class Matmuls:
     flops: float
     peak_flops: float
     dequantized: bool
+    all_bf16: bool
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,8 @@ class _Tally:
         peak_flops = native or min(device.bf16_flops, _MAX_DEQUANTIZED_FLOPS)
         if self._is_tiled(dtype):
             peak_flops = min(peak_flops, _MAX_BLOCK_SCALED_FLOPS)
-        return Matmuls(read_bytes, 2 * parameters, peak_flops, native is None)
+        all_bf16 = dtype == self.settings.dtype == "bf16"
+        return Matmuls(read_bytes, 2 * parameters, peak_flops, native is None, all_bf16)
 
     def _is_tiled(self, dtype: DType) -> bool:
         stored = self.model.quantization
@@ -273,7 +275,7 @@ def _extra_launches(mixer: Mixer | None) -> int:
 def _native_flops(device: DeviceType, dtype: DType) -> float | None:
     """The peak rate in this type, or None if the weights must first be widened."""
     if device.kind == "cpu":
-        return device.bf16_flops if dtype == "float32" else None  # AVX2 has only float32.
+        return device.bf16_flops if dtype == "float32" else None  # Its one float type, on AVX2.
     if dtype == "float32":
         return device.bf16_flops / 2
     if BITS[dtype] >= 16:

@@ -52,6 +52,16 @@ def test_older_sglang_is_slower_within_the_releases_that_were_measured():
     assert later == [newest] * 2
 
 
+@pytest.mark.parametrize(("engine", "is_faster"), [("builtin", True), ("vllm", False)])
+def test_the_built_in_engine_alone_prefills_faster_on_a_cpu_if_all_is_bf16(engine, is_faster):
+    def ttft_ms(dtype, weights_dtype):
+        deployment = on("4xcpu", engine, "1.0", dtype=dtype, weights_dtype=weights_dtype)
+        return predict(deployment, Workload(1000, 1, 1)).ttft_ms
+
+    others = ttft_ms("fp16", "fp16"), ttft_ms("float32", "bf16"), ttft_ms("bf16", "fp16")
+    assert [other > 1.2 * ttft_ms("bf16", "bf16") for other in others] == [is_faster] * 3
+
+
 def test_a_graph_of_drafts_spares_the_host_all_but_the_first():
     captured = on("8xH200", "sglang", "0.5.23", speculative_tokens=5)
     host_ms = 1e3 * (captured.constants.step_s + 4 * captured.constants.sequence_s)
