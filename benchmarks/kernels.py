@@ -4,8 +4,8 @@
 
 One thread, by its CPU time. Decode cases cycle through more weights or KV than the caches hold, and
 report the bytes that they read. Prefill cases report arithmetic. The last column is the best rate
-as a share of the core's limit, which is measured in the same run. For attention, which multiplies
-in float32, that is the float32 rate.
+as a share of the core's limit, which is measured in the same run. Attention and exact products
+are held to the float32 rate.
 """
 
 import argparse
@@ -113,7 +113,8 @@ def main() -> None:
             case = build()
             rates.append(rate(case, options.repeats))
             print(f"{rates[-1]:12.1f}", end="", flush=True)
-        flops = core.flops if name.startswith("linear") else core.float32_flops
+        may_round = name.startswith("linear") and name.endswith("BF16")
+        flops = core.flops if may_round else core.float32_flops
         most = core.bytes_s if case[2] == "GB/s" else flops
         print(f"  {case[2]:8}{max(rates) * 1e9 / most:5.0%}")
 

@@ -25,7 +25,10 @@ _REPEATS = 3
 
 
 class Limits(NamedTuple):
-    """`flops`, the matrix rate, is the best of float32, BF16 and int16. AMX is not measured."""
+    """`flops`, the matrix rate, is the best of float32, BF16 and int16.
+
+    AMX is not measured, nor VNNI on a processor without AVX-512.
+    """
 
     bytes_s: float
     flops: float

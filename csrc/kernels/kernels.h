@@ -25,8 +25,8 @@ constexpr Index strip_tokens = 16;
 // share a 32-bit word. FP8 has `scales` of `[groups, panel, block, panel_width]`, where input `k`
 // lies in block `(k + block_offset) / block_size`.
 //
-// Int32 panels hold *pairs*, the 16-bit numbers of two neighbouring inputs, and a product rounds its
-// inputs to the same type. They are bfloat16, or with one block of `scales`, int16.
+// Int32 panels hold *pairs*, the 16-bit numbers of two neighbouring inputs, and a product rounds
+// its inputs to the same type. They are bfloat16, or with one block of `scales`, int16.
 struct Weight {
   View panels, scales, bias;
   Index block_size = 0, block_offset = 0;

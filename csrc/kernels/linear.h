@@ -36,7 +36,7 @@ void multiply_pairs(const View& x, const Weight& weight, const View& out) {
   constexpr Index block_rows = 32 * max_tile_rows;
   View pairs = x;
   pairs.shape[2] = x.shape[2] / 2;
-  pairs.stride[1] = pairs.shape[2] + 1;
+  pairs.stride[1] = pairs.shape[2] + 1;  // with room for a unit
   pairs.stride[0] = pairs.shape[1] * pairs.stride[1];
   pairs.data = reinterpret_cast<char*>(scratch(block_rows * pairs.stride[0]));
   for (Index first = 0; first < x.shape[0]; first += block_rows) {

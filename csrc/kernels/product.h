@@ -75,6 +75,7 @@ struct Product {
           if constexpr (registers == 16 && rows == 3) asm volatile("" ::: "memory");
         }
     }
+    // Sums of integers become floats by their feature's unit, and the one after their row's inputs.
     if constexpr (std::is_same_v<T, Int16Pair>)
       UNROLLED for (int p = 0; p < panels; p++) {
         Vec units[2];

@@ -10,7 +10,7 @@ from torch import Tensor
 from orchestrator.engine import reference
 
 TORCH_TILE_NUMBERS = 1 << 18
-"""The most numbers of a weight or a result that torch copies at once. The workspace allows for it."""
+"""How much of a weight or a result torch copies at once, which the workspace allows for."""
 
 Cached = tuple[Tensor, Tensor | None]
 """Keys or values as `[kv_heads, slots, dim]`, and in FP8 their scales."""

@@ -1,4 +1,4 @@
-"""Matrix products that keep weights in their stored type and accumulate in float32."""
+"""Matrix products over weights that stay as narrow as they are stored."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from orchestrator.engine import native, reference
 from orchestrator.engine.kernels import amx, huge_pages
 from orchestrator.engine.operands import TORCH_TILE_NUMBERS, BlockScales
 
-# Below this, a norm's squares underflow.
+# For features that are zero, or so small that their squares may underflow.
 _MIN_SCALE = 2.0**-64
 
 
@@ -17,7 +17,7 @@ class Linear:
     A `weight` of `[groups, out, in]` maps `[rows, groups, in]` to `[rows, groups, out]`.
     The weight is repacked, so drop other references to it.
 
-    With `may_round` and a bfloat16 weight, a CPU may multiply in 16 bits, as bfloat16 or int16.
+    With `may_round` and a bfloat16 weight, a CPU may round `x` to bfloat16, or both to int16.
     `handle` is the weight as the C++ kernels take it, where they are in use.
     """
 

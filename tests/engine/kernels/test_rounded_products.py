@@ -60,6 +60,16 @@ class TestNative:
         out = rounding(weight, on=torch.int16)(x)
         torch.testing.assert_close(out.double(), x.double() @ weight.double().T, rtol=7e-3, atol=0)
 
+    @pytest.mark.parametrize("outlier", [1, 100, 10_000])
+    def test_int16_errs_less_than_bfloat16_beside_an_outlier_that_is_used(self, outlier):
+        torch.manual_seed(0)
+        weight, x = torch.randn(64, 4096).bfloat16(), torch.randn(32, 4096)
+        x[:, 7] *= outlier
+        exact = x.double() @ weight.double().T
+        narrow = (rounding(weight, on=dtype)(x) for dtype in (torch.int16, torch.bfloat16))
+        int16_error, bfloat16_error = ((out - exact).norm() for out in narrow)
+        assert int16_error < bfloat16_error
+
     def test_int16_keeps_zeros_and_faults_to_their_own_rows_and_features(self):
         torch.manual_seed(0)
         weight, bias, x = torch.randn(40, 8).bfloat16(), torch.randn(40), torch.randn(5, 8)

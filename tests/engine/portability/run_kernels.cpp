@@ -84,7 +84,7 @@ void run_pairs() {
   }
   for (Index rows : {1, 2, 5, 16}) {
     const View x = floats({rows, 1, depth}), out = floats({rows, 1, width});
-    // Their squares add up exactly in any order, so that every processor rounds them alike.
+    // Their squares add up exactly in any order, so that every width of vector rounds them alike.
     for (Index i = 0; i < x.count(); i++) x.at()[i] = std::round(x.at()[i] * 64) / 64;
     kernels->linear(x, weight, out);
     print(out);

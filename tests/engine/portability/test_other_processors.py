@@ -24,6 +24,8 @@ CSRC = HERE.parents[2] / "csrc"
 KERNELS = HERE / "run_kernels.cpp"
 PORTABLE = KERNELS, CSRC / "kernels/portable.cpp", "-DKERNELS=portable_kernels"
 COLLECTIVES = HERE / "run_collectives.cpp", CSRC / "collectives/exchange.cpp", "-pthread"
+# A fused multiply-add would round some inputs to the neighbouring int16.
+OPTIONS = "-std=c++17", "-ffp-contract=off", f"-I{CSRC}", f"-I{CSRC / 'kernels'}"
 ARM = {"compiler": "aarch64-linux-gnu-g++", "runner": ["qemu-aarch64"]}
 
 
@@ -32,8 +34,7 @@ def output_of(folder, *arguments, compiler="g++", runner=()):
         if not shutil.which(program):
             components.missing(f"Install {program}: g++-aarch64-linux-gnu and qemu-user on Debian.")
     program = folder / "program"
-    options = "-std=c++17", "-O1", f"-I{CSRC}", f"-I{CSRC / 'kernels'}", "-o", program
-    subprocess.run([compiler, *options, *arguments], check=True)
+    subprocess.run([compiler, *OPTIONS, "-O1", "-o", program, *arguments], check=True)
     return subprocess.run([*runner, program], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -64,7 +65,7 @@ def test_avx512_kernels_with_emulated_intrinsics(tmp_path, portable_results):
     source = re.sub(r'asm\("(\w+).*', r"c = emulated_\1(c, a, b);", source)
     (tmp_path / "avx512.cpp").write_text(source)
     built = tmp_path / "avx512.o"
-    options = "-std=c++17", f"-I{CSRC / 'kernels'}", "-w", "-Wno-psabi", "-o", built
+    options = *OPTIONS, "-w", "-Wno-psabi", "-o", built
     subprocess.run(["g++", "-c", *options, tmp_path / "avx512.cpp"], check=True)
     for table in "avx512_bf16_kernels", "avx512_vnni_kernels":
         results = output_of(tmp_path, KERNELS, built, f"-DKERNELS={table}")
