@@ -37,8 +37,12 @@ inline void attend_paged(AttentionBlock& block, const PagedQuery* queries, Index
                          Index first, Index end, Index from) {
   Index until = all_tokens;
   for (Index q = first + 1; q < end; q++) until = std::min(until, queries[q].shared);
-  const PagedTokens tokens = {queries[first].pages + from / page_size, page_size, from % page_size};
-  block.attend(tokens, first, end, from, until);
+  const auto tokens_of = [&](Index q, Index start) {
+    return PagedTokens{queries[q].pages + start / page_size, page_size, start % page_size};
+  };
+  if (until == all_tokens && end < block.size())
+    block.fetch_afterwards(tokens_of(end, queries[end].shared), end, queries[end].shared);
+  block.attend(tokens_of(first, from), first, end, from, until);
   for (Index q = first + 1; until != all_tokens && q <= end; q++)
     if (q == end || queries[q].shared == until) {
       attend_paged(block, queries, page_size, first, q, until);

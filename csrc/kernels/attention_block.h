@@ -94,6 +94,13 @@ class AttentionBlock {
     states[num_queries++] = {Vec{}, std::numeric_limits<float>::lowest(), length, out};
   }
 
+  // Has the next `attend` end by fetching the tile at which query `q` will go on after it.
+  template <class Tokens>
+  void fetch_afterwards(Tokens tokens, Index q, Index from) {
+    num_following = std::clamp<Index>(states[q].length - from, 0, tile_tokens);
+    tokens.next(following, num_following);
+  }
+
   // Takes the queries `[first, end)` through their tokens `[from, until)`, where a tile starts at
   // `from`. `tokens.next(slots, count)` gives the slots of the next `count` tokens.
   template <class Tokens>
@@ -107,9 +114,11 @@ class AttentionBlock {
     list_pieces(current);
     for (Index i = 0; i < tokens_from(from) * token_pieces; i++) prefetch<piece_bytes>(pieces[i]);
     for (position = from; position < end_token; position += tile_tokens, std::swap(current, next)) {
-      const Index num_next = tokens_from(position + tile_tokens);
+      Index num_next = tokens_from(position + tile_tokens);
       tokens.next(next, num_next);
-      if (num_next) list_pieces(next);
+      const Index* fetched = num_next ? next : following;
+      if (!num_next) num_next = num_following;
+      if (num_next) list_pieces(fetched);
       if constexpr (registers == 32)
         attend_tile<max_group_queries, 4>(current, num_next);
       else if (end - first <= max_group_queries / 2)
@@ -117,6 +126,7 @@ class AttentionBlock {
       else
         attend_tile<max_group_queries, 2>(current, num_next);
     }
+    num_following = 0;
   }
 
   // Writes the results, and empties the block.
@@ -258,5 +268,6 @@ class AttentionBlock {
   std::vector<std::uintptr_t> pieces;  // of the next tile
   float *widened, *transposed, *queries, *outputs, *scores;
   State states[max_block_queries];
+  Index following[tile_tokens] = {}, num_following = 0;  // the slots to fetch after the last tile
   Index num_queries = 0, first_query = 0, end_query = 0, position = 0, end_token = 0;
 };
