@@ -4,11 +4,13 @@
 
 The model is tiny, so the costs around it show. Memory is how far the peaks of all the server's
 processes rise during a run, and the largest of the repeats counts. The KV cache has a fixed size
-but takes its pages as they are first written, so the warm-up fills it.
+but takes its pages as they are first written, so the warm-up fills it. It also outlasts the start
+of the process that gives advice, which the first traffic brings about.
 """
 
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +22,7 @@ from benchmarks.peers.harness import middle, with_range
 from orchestrator import api
 from orchestrator.bench import Fixed, Run, Target
 from orchestrator.bench.tune.server import served
+from orchestrator.serving.controller.advisor import REPLAN_S
 from orchestrator.spec.units import KIB, MIB
 
 FACTOR = 10
@@ -75,6 +78,7 @@ def main() -> int:
         with served(api.plan(model, "2xcpu", layout="tp=2,dcp=2", **settings)) as target:
             kv_tokens = harness.replicas_of(target)[0]["kv_tokens"]
             harness.clean_run(target, Fixed(256, 8, kv_tokens // 256, 8))
+            time.sleep(REPLAN_S)
             for load in loads * options.repeats:
                 harness.say(str(load))
                 with noting_growth(target, growths[load]):
