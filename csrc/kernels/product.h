@@ -4,20 +4,21 @@
 // sums as the registers hold. Each sum runs over the inputs in order.
 
 constexpr Index panel_width = 2 * lanes;
-constexpr int max_tile_rows = 6;
+constexpr int max_tile_rows = 6, max_wide_rows = 3;
 constexpr Index row_block_bytes = 256 << 10;  // of activations, to stay in the L2 cache
 constexpr Index stream_ahead_bytes = 4096;  // over all of a tile's panels
 
 // With few rows a tile is wider, to keep enough independent sums and memory reads under way.
 constexpr int tile_panels(int rows) {
   if (rows == 1) return 4;
-  return rows <= 3 || registers == 32 ? 2 : 1;
+  return rows <= max_wide_rows || registers == 32 ? 2 : 1;
 }
 
-// What a tile asks memory for: with each input, `step` bytes further on from `first`.
+// What a tile asks memory for: from `first`, a few places that lie `apart`, and with each input
+// `step` bytes further on.
 struct Lookahead {
   std::uintptr_t first;
-  Index step;
+  Index step, apart;
 };
 
 using MultiplyAdd = Vec (*)(Vec, Vec, Vec);
@@ -44,8 +45,8 @@ struct Product {
     return address(weights) + panel * depth * input_bytes;
   }
 
-  // The tile's panels are `spacing` apart, and so are its lookaheads.
-  template <int rows, int panels>
+  // The tile's panels are `spacing` apart.
+  template <int rows, int panels, int places_ahead = panels>
   OUT_OF_LINE void tile(Index row, Index panel, Index spacing, Lookahead ahead) const {
     Vec sums[rows][2 * panels] = {}, factors[2 * panels] = {};
     const float* inputs = x + row * x_stride;
@@ -62,7 +63,7 @@ struct Product {
       }
       for (; k < end; k++, ahead.first += ahead.step)
         UNROLLED for (int p = 0; p < panels; p++) {
-          prefetch<input_bytes>(ahead.first + p * apart * sizeof(T));
+          if (p < places_ahead) prefetch<input_bytes>(ahead.first + p * ahead.apart);
           Vec pair[2];
           load_pair(first + p * apart + k * panel_width, pair);
           if constexpr (is_scaled<T>) pair[0] *= factors[2 * p], pair[1] *= factors[2 * p + 1];
@@ -115,42 +116,51 @@ struct Product {
   template <int rows>
   void stream(Index num_panels) const {
     constexpr int panels = tile_panels(rows);
+    const Index part = num_panels / panels, part_bytes = part * depth * input_bytes;
     const auto ahead = [&](Index panel) {
-      return Lookahead{address_of(panel) + stream_ahead_bytes / panels, input_bytes};
+      return Lookahead{address_of(panel) + stream_ahead_bytes / panels, input_bytes, part_bytes};
     };
-    const Index part = num_panels / panels;
     for (Index panel = 0; panel < part; panel++) tile<rows, panels>(0, panel, part, ahead(panel));
     for (Index panel = part * panels; panel < num_panels; panel++)
       tile<rows, 1>(0, panel, 0, ahead(panel));
   }
 
-  // For more rows, where arithmetic is the limit. A panel stays in the cache for a block of rows,
-  // and each of the block's tiles fetches its share of the next panel.
+  // For more rows, where arithmetic is the limit. Neighbouring `panels` stay in the cache for a
+  // block of rows, and each of the block's tiles fetches its share of the next ones.
   template <int panels>
-  void sweep(Index first_row, Index count, Index panel, Index spacing) const {
-    const Index tiles = ceil_div(count, max_tile_rows), step = ceil_div(input_bytes, tiles);
-    for (Index t = 0; t < tiles; t++) {
-      const Index start = count * t / tiles, stop = count * (t + 1) / tiles;
-      const Lookahead ahead = {address_of(panel + 1) + depth * input_bytes * t / tiles, step};
-      with_constant<max_tile_rows>(stop - start, [&](auto rows) {
-        tile<rows, panels>(first_row + start, panel, spacing, ahead);
+  void sweep(Index first_row, Index count, Index first_panel) const {
+    constexpr int narrow = std::min(panels, tile_panels(max_tile_rows));
+    std::uintptr_t next = address_of(first_panel + panels);
+    const auto share = [&](Index rows, Index wide) {
+      const Lookahead ahead = {next, ceil_div(rows * wide * input_bytes, count), input_bytes};
+      next += ahead.step * depth;
+      return ahead;
+    };
+    // A few rows beyond whole tiles go in one wide tile, which beats smaller tiles for all.
+    const Index rest = count % max_tile_rows <= max_wide_rows ? count % max_tile_rows : 0;
+    const Index whole = count - rest, tiles = ceil_div(whole, max_tile_rows);
+    for (Index panel = first_panel; panel < first_panel + panels; panel += narrow)
+      for (Index t = 0, row = 0; t < tiles; t++)
+        with_constant<max_tile_rows>((whole + t) / tiles, [&](auto rows) {
+          tile<rows, narrow, narrow>(first_row + row, panel, 1, share(rows, narrow));
+          row += rows;
+        });
+    if (rest)
+      with_constant<max_wide_rows>(rest, [&](auto rows) {
+        tile<rows, panels, narrow>(first_row + whole, first_panel, 1, share(rows, panels));
       });
-    }
   }
 
   void run(Index rows) const {
     const Index num_panels = ceil_div(width, panel_width);
     if (rows <= max_tile_rows)
       return with_constant<max_tile_rows>(rows, [&](auto count) { stream<count>(num_panels); });
-    constexpr int panels = tile_panels(max_tile_rows);
-    const Index part = num_panels / panels;
     const Index fitting = row_block_bytes / std::max<Index>(depth * sizeof(float), 1);
     const Index block = round_up(std::max<Index>(fitting, 32), max_tile_rows);
     for (Index first = 0; first < rows; first += block) {
       const Index count = std::min(block, rows - first);
-      for (Index panel = 0; panel < part; panel++) sweep<panels>(first, count, panel, part);
-      for (Index panel = part * panels; panel < num_panels; panel++)
-        sweep<1>(first, count, panel, 0);
+      for (Index panel = 0; panel + 1 < num_panels; panel += 2) sweep<2>(first, count, panel);
+      if (num_panels % 2) sweep<1>(first, count, num_panels - 1);
     }
   }
 };
