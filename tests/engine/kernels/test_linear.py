@@ -49,10 +49,11 @@ class TestEveryBackend:
         layer(strided(x), out=out.view)
         assert_close(out.result(), torch.einsum("rgi,goi->rgo", x.double(), weight))
 
-    def test_a_product_of_several_row_blocks_and_tiles(self):
+    @pytest.mark.parametrize("rows", [73, 75, 100])
+    def test_a_product_of_several_row_blocks_and_tiles(self, rows):
         torch.manual_seed(0)
         layer, weight = random_linear((150, 2100), torch.bfloat16)
-        x = torch.randn(100, 2100) / 45
+        x = torch.randn(rows, 2100) / 45
         assert_close(layer(x), x.double() @ weight.T)
 
     @given(formats)

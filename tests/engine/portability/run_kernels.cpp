@@ -58,7 +58,7 @@ void run_linear(Type type) {
     for (Index k = 0; k < depth; k++)
       assign(weight.panels.at<T>(0, feature / panel, k)[place], random_number());
   }
-  for (Index rows : {1, 2, 5, 16}) {
+  for (Index rows : {1, 2, 5, 8, 16}) {
     const View out = floats({rows, 1, width});
     kernels->linear(floats({rows, 1, depth}), weight, out);
     print(out);
@@ -82,7 +82,7 @@ void run_pairs() {
       assign(weight.panels.at<Pair>(0, feature / panel, k / 2)[feature % panel].halves[k % 2],
              random_number());
   }
-  for (Index rows : {1, 2, 5, 16}) {
+  for (Index rows : {1, 2, 5, 8, 16}) {
     const View x = floats({rows, 1, depth}), out = floats({rows, 1, width});
     // Their squares add up exactly in any order, so that every width of vector rounds them alike.
     for (Index i = 0; i < x.count(); i++) x.at()[i] = std::round(x.at()[i] * 64) / 64;
