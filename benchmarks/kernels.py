@@ -14,6 +14,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -23,8 +24,14 @@ from orchestrator.engine import _native, kernels, native
 COLD_BYTES = 192 << 20
 FP8 = torch.float8_e4m3fn
 BF16 = torch.bfloat16
-# A run, how much work it does, and the unit of a billion of those a second.
-Case = tuple[Callable[[], object], float, str]
+
+
+class Case(NamedTuple):
+    """A run, its bytes or FLOPs, and the field of `Limits` that bounds their rate."""
+
+    run: Callable[[], object]
+    work: float
+    limit: Literal["bytes_s", "flops", "float32_flops"]
 
 
 def linear(rows: int, dtype: torch.dtype, may_round: bool = True) -> Case:
@@ -42,8 +49,8 @@ def linear(rows: int, dtype: torch.dtype, may_round: bool = True) -> Case:
             layer(x, out)
 
     if rows == 1:
-        return run, count * weight.nbytes, "GB/s"
-    return run, count * 2 * rows * weight.numel(), "GFLOP/s"
+        return Case(run, count * weight.nbytes, "bytes_s")
+    return Case(run, count * 2 * rows * weight.numel(), "flops" if may_round else "float32_flops")
 
 
 def attention(
@@ -66,8 +73,8 @@ def attention(
     owners = torch.arange(rows, dtype=torch.int32) % sequences
     run = partial(kernels.paged_attention, query, cache, table, owners, lengths, 0.1)
     if rows == 1 and not latent:
-        return run, cache.nbytes, "GB/s"
-    return run, 2 * heads * sum(dims) * float(lengths.sum()), "GFLOP/s"
+        return Case(run, cache.nbytes, "bytes_s")
+    return Case(run, 2 * heads * sum(dims) * float(lengths.sum()), "float32_flops")
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -113,10 +120,8 @@ def main() -> None:
             case = build()
             rates.append(rate(case, options.repeats))
             print(f"{rates[-1]:12.1f}", end="", flush=True)
-        may_round = name.startswith("linear") and name.endswith("BF16")
-        flops = core.flops if may_round else core.float32_flops
-        most = core.bytes_s if case[2] == "GB/s" else flops
-        print(f"  {case[2]:8}{max(rates) * 1e9 / most:5.0%}")
+        unit = "GB/s" if case.limit == "bytes_s" else "GFLOP/s"
+        print(f"  {unit:8}{max(rates) * 1e9 / getattr(core, case.limit):5.0%}")
 
 
 if __name__ == "__main__":
