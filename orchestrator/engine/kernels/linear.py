@@ -39,9 +39,10 @@ class Linear:
         may_round = may_round and weight.dtype == torch.bfloat16 and weight.numel() > 0
         self._uses_amx = may_round and bool(self._kernels) and native.uses_amx()
         if self._kernels:
-            if may_round and native.pair_dtype() and self.in_features % 2 == 0:
-                if native.pair_dtype() == torch.int16:
-                    weight, self._scales = _as_integers(weight)
+            pair_dtype = native.pair_dtype() if may_round and self.in_features % 2 == 0 else None
+            if pair_dtype == torch.int16:
+                weight, self._scales = _as_integers(weight)
+            if pair_dtype:
                 weight = weight.contiguous().view(torch.int32)
             panel_width = self._kernels.panel_width()
             self._weight = _panels(weight, panel_width)

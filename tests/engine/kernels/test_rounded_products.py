@@ -88,9 +88,10 @@ class TestNative:
         assert_close(rounding(weight, on=pair_dtype)(x), Linear(weight)(x), tolerance=1e-3)
 
     @pytest.mark.parametrize(("dtype", "depth"), [(torch.bfloat16, 7), (torch.float16, 8)])
-    def test_other_weights_keep_float32_inputs(self, dtype, depth):
+    @pytest.mark.parametrize("pair_dtype", [torch.bfloat16, torch.int16])
+    def test_other_weights_keep_float32_inputs(self, dtype, depth, pair_dtype):
         weight, x = torch.randn(20, depth).to(dtype), torch.randn(3, depth)
-        assert torch.equal(rounding(weight, on=torch.int16)(x), Linear(weight)(x))
+        assert torch.equal(rounding(weight, on=pair_dtype)(x), Linear(weight)(x))
 
     @pytest.mark.parametrize(("width", "depth"), [(5, 3), (333, 1100)])
     def test_amx_rounds_long_batches_alone(self, width, depth):
